@@ -29,15 +29,15 @@ def url_text(url: object) -> str:
     return url
 
 
-def batch_urls(urls: Iterable[object]) -> list[str]:
-    """URLs that JSON can carry. The daemon checks the rest, and fails such an entry alone."""
-    texts = [url if type(url) is str else url_text(url) for url in each_of(urls)]
-    for text in filterfalse(str.isascii, texts):
+def batch_entries(entries: Iterable[Entry]) -> list[Entry]:
+    """Entries that JSON can carry. The daemon checks each URL, and fails a bad one alone."""
+    batch = [entry if type(entry) is str else _plain(entry) for entry in each_of(entries)]
+    for text in filterfalse(str.isascii, (it if isinstance(it, str) else it[0] for it in batch)):
         try:
             text.encode()
         except UnicodeEncodeError:
             raise InvalidRequestError(f"the URL {shown(text)} is not valid UTF-8") from None
-    return texts
+    return batch
 
 
 def each_of(urls: Iterable[T]) -> Iterator[T]:
@@ -80,18 +80,34 @@ def job_name(name: object, max_chars: int = MAX_JOB_NAME_CHARS) -> str:
     )
 
 
+def checked_entry(entry: Entry) -> Entry:
+    """A sound URL, or a sound range as a tuple with plain integers."""
+    plain = entry if type(entry) is str else _plain(entry)
+    check_url(plain if isinstance(plain, str) else plain[0])
+    return plain
+
+
 def wire_entry(entry: Entry) -> WireEntry:
-    """A manifest's entry, checked, as it is posted."""
-    if not isinstance(entry, tuple | list):
-        check_url(url_text(entry))
+    """An entry, checked, as it is posted."""
+    return to_wire(checked_entry(entry))
+
+
+def to_wire(entry: Entry) -> WireEntry:
+    """The same for one that has been checked."""
+    if isinstance(entry, str):
         return entry
+    return {"url": entry[0], "start": entry[1], "end": entry[2]}
+
+
+def _plain(entry: object) -> Entry:
+    if not isinstance(entry, tuple | list):
+        return url_text(entry)
     if len(entry) == 3:
-        check_url(url_text(entry[0]))
         start, end = offset(entry[1]), None if entry[2] is None else offset(entry[2])
         if start >= 0 and (end is None or start < end):
-            return {"url": entry[0], "start": start, "end": end}
+            return url_text(entry[0]), start, end
     raise InvalidRequestError(
-        f"{shown(str(entry))} is not a manifest's entry: write a URL, or (url, start, end) with "
+        f"{shown(str(entry))} is not an entry: write a URL, or (url, start, end) with "
         "0 <= start < end, or None for the object's end"
     )
 

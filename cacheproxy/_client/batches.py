@@ -1,9 +1,10 @@
-"""Whole objects over HTTP, many to a round trip."""
+"""Objects and ranges over HTTP, many to a round trip."""
 
 import json
 from collections.abc import Generator, Mapping, Sequence
 from typing import TypeAlias
 
+from cacheproxy._client.arguments import Entry, WireEntry, to_wire
 from cacheproxy._client.connections import Answer, AnswerCutError
 from cacheproxy._client.transport import MAX_CUTS, Transport, cut_too_often, encode_json
 from cacheproxy._protocol import frames
@@ -15,18 +16,18 @@ Outcome: TypeAlias = bytes | CacheProxyError
 
 
 def read_batch(
-    transport: Transport, urls: Sequence[str], *, fresh: bool = False, job: str | None = None
+    transport: Transport, entries: Sequence[Entry], *, fresh: bool = False, job: str | None = None
 ) -> Generator[Outcome, None, None]:
-    """Each object's body or error, in order, as it arrives. Only one body is held at a time."""
+    """Each entry's body or error, in order, as it arrives. Only one body is held at a time."""
     options: dict[str, object] = {}
     if fresh:
         options["fresh"] = True
     if job is not None:
         options["job"] = job
     done = cuts = 0
-    while done < len(urls):
+    while done < len(entries):
         # Cuts with no progress may be one object's fault. Asked for alone, it fails alone.
-        wanted = urls[done : done + (1 if cuts > 1 else MAX_BATCH_URLS)]
+        wanted = list(map(to_wire, entries[done : done + (1 if cuts > 1 else MAX_BATCH_URLS)]))
         count, request = request_for(wanted, options, MAX_BATCH_REQUEST_BYTES)
         try:
             with transport.send("POST", "/v1/read", body=request) as answer:
@@ -39,12 +40,14 @@ def read_batch(
         except AnswerCutError:
             cuts += 1
             if cuts == MAX_CUTS:
-                yield cut_too_often(f"the read of {shown(urls[done])}")
+                entry = entries[done]
+                url = entry if isinstance(entry, str) else entry[0]
+                yield cut_too_often(f"the read of {shown(url)}")
                 done, cuts = done + 1, 0
 
 
 def request_for(
-    urls: Sequence[str], options: Mapping[str, object], most_bytes: int
+    urls: Sequence[WireEntry], options: Mapping[str, object], most_bytes: int
 ) -> tuple[int, bytes]:
     """A request for as many of the first ``urls`` as the limit on bytes allows."""
     while True:

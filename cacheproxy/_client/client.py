@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Self, overload
 
 from cacheproxy._client import arguments, files, listing, paths, transfer, uploads
 from cacheproxy._client.address import find_address
-from cacheproxy._client.arguments import Entry
+from cacheproxy._client.arguments import Entry, WireEntry
 from cacheproxy._client.batches import read_batch
 from cacheproxy._client.direct import Direct
 from cacheproxy._client.files import ObjectFile
@@ -126,7 +126,7 @@ class Client:
     @overload
     def read_many(
         self,
-        urls: Iterable[str],
+        urls: Iterable[Entry],
         *,
         fresh: bool = False,
         job: Job | str | None = None,
@@ -136,7 +136,7 @@ class Client:
     @overload
     def read_many(
         self,
-        urls: Iterable[str],
+        urls: Iterable[Entry],
         *,
         fresh: bool = False,
         job: Job | str | None = None,
@@ -145,23 +145,24 @@ class Client:
 
     def read_many(
         self,
-        urls: Iterable[str],
+        urls: Iterable[Entry],
         *,
         fresh: bool = False,
         job: Job | str | None = None,
         return_exceptions: bool = False,
     ) -> builtins.list[Any]:
-        """The objects' bodies, in order. Misses are fetched concurrently.
+        """The body of each URL or ``(url, start, end)``, in order. Misses are fetched concurrently.
 
         The first failure raises, or with ``return_exceptions`` each stands in its body's place.
         """
-        batch = arguments.batch_urls(urls)
+        batch = arguments.batch_entries(urls)
         if not batch:
             return []
         name = self._before_read(job)
         bodies: builtins.list[bytes | CacheProxyError | None] = [None] * len(batch)
         if not fresh:
-            bodies[:] = self._direct.read_many(batch, name)
+            whole = iter(self._direct.read_many([it for it in batch if isinstance(it, str)], name))
+            bodies = [next(whole) if isinstance(entry, str) else None for entry in batch]
         places = [place for place, body in enumerate(bodies) if body is None]
         rest = [batch[place] for place in places]
         with closing(read_batch(self._transport, rest, fresh=fresh, job=name)) as outcomes:
@@ -169,7 +170,7 @@ class Client:
                 if not return_exceptions and isinstance(outcome, CacheProxyError):
                     raise outcome
                 bodies[place] = outcome
-        self._after_read(name, batch[-1])
+        self._after_read(name, arguments.to_wire(batch[-1]))
         return bodies
 
     def stat(self, url: str, *, fresh: bool = False) -> ObjectInfo:
@@ -394,9 +395,12 @@ class Client:
         return Job(self._transport, lease.name, lease.newest.id, paced, lease)
 
     def stream(
-        self, urls: Iterable[str], *, skip_missing: bool = False, label: str = "stream"
+        self, urls: Iterable[Entry], *, skip_missing: bool = False, label: str = "stream"
     ) -> Stream:
-        """Iterate over ``(url, body)`` in order, with prefetch. ``urls`` may be endless."""
+        """Iterate over ``(entry, body)`` in order, with prefetch. ``urls`` may be endless.
+
+        An entry is a URL or ``(url, start, end)``, and comes back as it was given.
+        """
         return Stream(self._transport, self._direct, urls, skip_missing=skip_missing, label=label)
 
     def evict(self, prefix: str) -> Evicted:
@@ -417,7 +421,7 @@ class Client:
             return None
         return job.name if isinstance(job, Job) else arguments.job_name(job)
 
-    def _after_read(self, job: str | None, url: str) -> None:
+    def _after_read(self, job: str | None, entry: WireEntry) -> None:
         """The read may have met a new daemon, which should start to prefetch now."""
-        self._leases.note_read(job, url)
+        self._leases.note_read(job, entry)
         self._leases.keep_alive()

@@ -35,7 +35,7 @@ class Lease:
         self.name = f"{job_name(label, _MAX_LABEL_CHARS)}-{os.urandom(6).hex()}"
         self.closed = False
         # The last read made for this job since the daemon last told us the reader's position.
-        self.last_read_url: str | None = None
+        self.last_read: WireEntry | None = None
         self._transport = transport
         self._pid = os.getpid()
         self._lock = threading.Lock()
@@ -134,7 +134,7 @@ class Lease:
                 status = older.poll(patient=patient)
                 kept.insert(0, older)
         self._manifests = kept
-        self.last_read_url = None
+        self.last_read = None
 
     def _recovering(self, action: Callable[..., None], *, patient: bool) -> None:
         """Do ``action``, and post the job again if the daemon turns out to have lost it."""
@@ -159,9 +159,9 @@ class Lease:
         live = [manifest for manifest in self._manifests if manifest.live]
         if not live:
             return False
-        url, self.last_read_url = self.last_read_url, None
-        if url is not None:
-            live[0].mark_read_through(url)
+        entry, self.last_read = self.last_read, None
+        if entry is not None:
+            live[0].mark_read_through(entry)
         self._manifests = live if self.newest in live else [*live, self.newest]
         for manifest in self._manifests:
             manifest.mark_lost()
@@ -180,9 +180,9 @@ class Leases:
     def add(self, lease: Lease) -> None:
         self._by_name[lease.name] = lease
 
-    def note_read(self, job: str | None, url: str) -> None:
+    def note_read(self, job: str | None, entry: WireEntry) -> None:
         if job is not None and (lease := self._by_name.get(job)):
-            lease.last_read_url = url
+            lease.last_read = entry
 
     def keep_alive(self) -> None:
         # valuerefs() is a copy, so other threads may add jobs meanwhile.

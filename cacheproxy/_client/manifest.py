@@ -88,12 +88,12 @@ class Manifest:
             while self._parts and self._parts[0].end <= self._read_to:
                 self._parts.popleft()
 
-    def mark_read_through(self, url: str) -> None:
-        """Forget the entries up to the next that is ``url``, if there is one."""
+    def mark_read_through(self, entry: WireEntry) -> None:
+        """Forget the entries up to the next that is ``entry``, if there is one."""
         for part in self._parts:
             entries = part.entries_from(self._read_to)
-            if url in entries:
-                self.mark_read(max(part.start, self._read_to) + entries.index(url) + 1)
+            if entry in entries:
+                self.mark_read(max(part.start, self._read_to) + entries.index(entry) + 1)
                 return
 
     def _part_from(self, position: int) -> list[WireEntry]:

@@ -7,12 +7,12 @@ bounded time, and the daemon fetches while the trainer computes.
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeGuard
 
-from cacheproxy._client.arguments import each_of, url_text
+from cacheproxy._client.arguments import Entry, checked_entry, each_of, to_wire
 from cacheproxy._client.batches import Outcome, read_batch
 from cacheproxy._client.direct import Direct, Grant
 from cacheproxy._client.lease import Lease
@@ -20,7 +20,6 @@ from cacheproxy._client.manifest import PART_ENTRIES
 from cacheproxy._client.transport import Transport
 from cacheproxy._protocol.errors import CacheProxyError, NotFoundError
 from cacheproxy._protocol.limits import MAX_LOCATE_URLS
-from cacheproxy._protocol.urls import check_url
 
 LEAD_ENTRIES = 4096
 # A list is in memory anyway, and its whole order lets the daemon evict what is needed latest.
@@ -37,27 +36,30 @@ _QUICK_RUN_S = 0.15
 
 
 class _Lookahead:
-    """The URLs that were taken from the iterable and are not yet read."""
+    """The entries that were taken from the iterable and are not yet read."""
 
-    def __init__(self, urls: Iterable[str]) -> None:
-        self.pending: deque[str] = deque()
+    def __init__(self, urls: Iterable[Entry]) -> None:
+        self.pending: deque[Entry] = deque()
+        # The ranges among them, as the caller wrote them.
+        self._given_ranges: deque[Entry] = deque()
         self.ended = False
-        # What the iterable raised, or its first bad URL. It is due after the URLs before it.
+        # What the iterable raised, or its first bad entry. It is due after those before it.
         self.failure: Exception | None = None
         self._source = each_of(urls)
         self._lead = _LIST_LEAD_ENTRIES if isinstance(urls, list | tuple) else LEAD_ENTRIES
 
-    def pull(self, budget_s: float) -> list[str]:
-        """Take more URLs if the lead has shrunk, and return them."""
+    def pull(self, budget_s: float) -> list[Entry]:
+        """Take more entries if the lead has shrunk, and return them."""
         wanted = min(self._lead - len(self.pending), PART_ENTRIES)
         if self.ended or wanted < _MIN_EXTENSION_ENTRIES:
             return []
-        pulled: list[str] = []
+        pulled: list[Entry] = []
         deadline = time.monotonic() + budget_s
         try:
-            for url in self._source:
-                check_url(url_text(url))
-                pulled.append(url)
+            for entry in self._source:
+                pulled.append(checked_entry(entry))
+                if not isinstance(entry, str):
+                    self._given_ranges.append(entry)
                 if len(pulled) == wanted or time.monotonic() > deadline:
                     break
             else:
@@ -67,12 +69,17 @@ class _Lookahead:
         self.pending.extend(pulled)
         return pulled
 
-    def peek(self, limit: int) -> list[str]:
+    def pop(self) -> Entry:
+        """The next entry, as it was given."""
+        entry = self.pending.popleft()
+        return entry if isinstance(entry, str) else self._given_ranges.popleft()
+
+    def peek(self, limit: int) -> list[Entry]:
         """The next batch. Most is left for later, so that a slow iterable builds a lead too."""
         share = len(self.pending) if self.ended else -(-len(self.pending) // 4)
         return list(islice(self.pending, min(limit, share)))
 
-    def after(self, count: int, limit: int) -> list[str]:
+    def after(self, count: int, limit: int) -> list[Entry]:
         return list(islice(self.pending, count, count + limit))
 
 
@@ -88,7 +95,7 @@ class _Feed:
     """The reads and the job behind a stream. It does not refer to it, so a drop is seen at once."""
 
     def __init__(
-        self, transport: Transport, direct: Direct, urls: Iterable[str], label: str
+        self, transport: Transport, direct: Direct, urls: Iterable[Entry], label: str
     ) -> None:
         self.lease = Lease(transport, label)
         self._transport = transport
@@ -103,9 +110,10 @@ class _Feed:
         self._ahead: _Ahead | None = None
         self._run_began_at = 0.0
 
-    def outcomes(self) -> Generator[tuple[str, Outcome], None, None]:
+    def outcomes(self) -> Generator[tuple[Entry, Outcome], None, None]:
+        batch: Sequence[Entry]
         while batch := self._next_batch():
-            if self._direct.is_usable:
+            if self._direct.is_usable and _are_urls(batch):
                 batch = yield from self._from_files(batch)
             if batch:
                 self._report()
@@ -129,7 +137,7 @@ class _Feed:
         self._grant, self._run_began_at = grant, time.monotonic()
         self._keep_alive()
         following = self._lookahead.after(grant.count, MAX_LOCATE_URLS) if is_quick else []
-        if following and grant.id is not None and grant.count >= _MAX_BATCH_URLS:
+        if following and grant.id and grant.count >= _MAX_BATCH_URLS and _are_urls(following):
             collect = self._direct.locate_ahead(following, self.lease.name, used)
             self._ahead = _Ahead(self._position + grant.count, following, collect)
         else:
@@ -154,19 +162,19 @@ class _Feed:
         holds = ahead.position == self._position and time.monotonic() < grant.expires_at
         return (ahead.urls, grant) if holds else None
 
-    def _over_http(self, batch: list[str]) -> Generator[tuple[str, Outcome], None, None]:
+    def _over_http(self, batch: Sequence[Entry]) -> Generator[tuple[Entry, Outcome], None, None]:
         batch_bytes = 0
         with closing(read_batch(self._transport, batch, job=self.lease.name)) as outcomes:
-            for url, outcome in zip(batch, outcomes, strict=True):
+            for outcome in outcomes:
                 batch_bytes += len(outcome) if isinstance(outcome, bytes) else 0
-                self._lookahead.pending.popleft()
+                entry = self._lookahead.pop()
                 self._position += 1
                 self._keep_alive()
-                yield url, outcome
+                yield entry, outcome
         fitting = _BATCH_BYTES * len(batch) // max(1, batch_bytes)
         self._http_limit = max(1, min(2 * self._http_limit, fitting, _MAX_BATCH_URLS))
 
-    def _next_batch(self) -> list[str]:
+    def _next_batch(self) -> list[Entry]:
         if not self.lease.owned:
             # A forked child reads on under a job of its own.
             self._take_ahead()
@@ -174,10 +182,10 @@ class _Feed:
         pulled = self._lookahead.pull(_PULL_S if self._posted else _FIRST_PULL_S)
         if self._posted:
             self._keep_alive()
-            self.lease.extend(iter(pulled))
+            self.lease.extend(map(to_wire, pulled))
         elif self._lookahead.pending:
             self._posted, self._position = True, 0
-            self.lease.post(iter(self._lookahead.pending), paced=True)
+            self.lease.post(map(to_wire, self._lookahead.pending), paced=True)
         return self._lookahead.peek(
             MAX_LOCATE_URLS if _is_used_up(self._grant) else _MAX_BATCH_URLS
         )
@@ -194,13 +202,18 @@ class _Feed:
             self.lease.keep_alive()
 
 
+def _are_urls(entries: Sequence[Entry]) -> TypeGuard[list[str]]:
+    """Only whole objects are read in place."""
+    return tuple not in map(type, entries)
+
+
 def _is_used_up(grant: Grant | None) -> bool:
     """A reader that gets through whole grants is quick enough to feel each round trip."""
     return grant is not None and grant.tried >= _MAX_BATCH_URLS
 
 
-class Stream(Iterator[tuple[str, bytes]]):
-    """What ``Client.stream`` returns: an iterator of ``(url, body)``, for one thread at a time.
+class Stream(Iterator[tuple[Any, bytes]]):
+    """What ``Client.stream`` returns: an iterator of ``(entry, body)``, for one thread at a time.
 
     Its job ends when it is exhausted, fails, is closed or is dropped.
     """
@@ -212,7 +225,7 @@ class Stream(Iterator[tuple[str, bytes]]):
         self,
         transport: Transport,
         direct: Direct,
-        urls: Iterable[str],
+        urls: Iterable[Entry],
         *,
         skip_missing: bool,
         label: str,
@@ -223,12 +236,12 @@ class Stream(Iterator[tuple[str, bytes]]):
         self._outcomes = self._feed.outcomes()
         weakref.finalize(self, self._feed.close)
 
-    def __next__(self) -> tuple[str, bytes]:
+    def __next__(self) -> tuple[Any, bytes]:
         try:
             while True:
-                url, outcome = next(self._outcomes)
+                entry, outcome = next(self._outcomes)
                 if not isinstance(outcome, CacheProxyError):
-                    return url, outcome
+                    return entry, outcome
                 # A missing bucket is a slip in the URL, and no reason to skip a whole dataset.
                 if not self._skip_missing or type(outcome) is not NotFoundError:
                     raise outcome

@@ -1,4 +1,4 @@
-"""The answer to a batch read: one frame for each URL, in order."""
+"""The answer to a batch read: one frame for each entry, in order."""
 
 import struct
 

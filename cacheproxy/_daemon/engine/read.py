@@ -17,6 +17,7 @@ from cacheproxy._daemon.engine.tally import Waiting
 from cacheproxy._daemon.engine.tasks import shareable
 from cacheproxy._daemon.engine.trail import Trail, need_of
 from cacheproxy._daemon.engine.verification import refuse_if_failed
+from cacheproxy._daemon.objects import Entry
 from cacheproxy._daemon.policy.eviction import Need
 from cacheproxy._daemon.policy.plan import Expected
 from cacheproxy._daemon.store.files import SMALL_BYTES, DamagedBlockError
@@ -44,6 +45,8 @@ Piece = bytes | bytearray | FileSpan
 
 @dataclass(slots=True)
 class Purpose:
+    # What was asked for, as a manifest would name it.
+    entry: Entry
     job: str | None
     expected: Expected | None
     waiting: Waiting
@@ -245,7 +248,7 @@ class Read:
         if is_first:
             tally.count(self.result, self.end - self.start)
             # Again, since a read that was opened beside this one may have taken the entry.
-            purpose.expected = tally.expect(cached.url, index, purpose.job)
+            purpose.expected = tally.expect(purpose.entry, index, purpose.job)
         is_last = self._position == self.end
         # A small object is spoken for with its first piece, a large one block by block.
         if is_first if cached.size <= BLOCK_BYTES else not left_in_block:

@@ -12,7 +12,7 @@ from cacheproxy._daemon.engine.read import PIECE_BYTES, Purpose, Read
 from cacheproxy._daemon.engine.requests import Requests
 from cacheproxy._daemon.engine.sources import Sources
 from cacheproxy._daemon.engine.tally import Waiting
-from cacheproxy._daemon.objects import ObjectInfo
+from cacheproxy._daemon.objects import Entry, ObjectInfo
 from cacheproxy._daemon.store.files import DamagedBlockError
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import CacheProxyError, OriginUnavailableError
@@ -130,7 +130,8 @@ class Reads:
     ) -> Read:
         text = str(url)
         start, end = byte_range or (0, None)
-        purpose = self._purpose(text, (start or 0) // BLOCK_BYTES, job)
+        entry = text if byte_range is None or start is None else (text, start, end)
+        purpose = self._purpose(entry, (start or 0) // BLOCK_BYTES, job)
         try:
             self._access.check_read(url)
             arrived_at = self._tally.clock()
@@ -151,10 +152,10 @@ class Reads:
             self._auto_warm.note_miss(url)
         return read
 
-    def _purpose(self, text: str, index: int, job: str | None) -> Purpose:
-        expected = self._tally.expect(text, index, job)
+    def _purpose(self, entry: Entry, index: int, job: str | None) -> Purpose:
+        expected = self._tally.expect(entry, index, job)
         waiting = Waiting(self._tally.counters, None if expected is None else expected.plan.job)
-        return Purpose(job, expected, waiting)
+        return Purpose(entry, job, expected, waiting)
 
     def _want(self, text: str, start: int | None, end: int | None, purpose: Purpose) -> Want | None:
         if start is None:

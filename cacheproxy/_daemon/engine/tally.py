@@ -8,6 +8,7 @@ from cacheproxy._daemon.blocks import Block
 from cacheproxy._daemon.counters import Counters, ReadResult
 from cacheproxy._daemon.engine.cache import Cache
 from cacheproxy._daemon.engine.jobs import Jobs
+from cacheproxy._daemon.objects import Entry
 from cacheproxy._daemon.policy.plan import Expected, Job
 
 _LONGEST_RUN = 256
@@ -56,8 +57,8 @@ class Tally:
         self.jobs = jobs
         self._planner = cache.planner
 
-    def expect(self, url: str, index: int, job: str | None) -> Expected | None:
-        return self._planner.expect(url, index, job) if self._planner.jobs else None
+    def expect(self, read: Entry, index: int, job: str | None) -> Expected | None:
+        return self._planner.expect(read, index, job) if self._planner.jobs else None
 
     def runs(self, urls: list[str], job: str | None) -> Iterator[tuple[Expected | None, slice]]:
         """Cut whole reads into runs that follow a manifest, each with its first entry.

@@ -56,13 +56,13 @@ class Planner:
             job.retire(plan)
         self._closed.append(job)
 
-    def expect(self, url: str, index: int, job_name: str | None) -> Expected | None:
+    def expect(self, read: Entry, index: int, job_name: str | None) -> Expected | None:
         """The entry that a read stands for: in the named job, or in whichever is nearest to it."""
         if job_name is not None and (job := self.jobs.get(job_name)) is not None:
-            return job.expect(url, index)
+            return job.expect(read, index)
         nearest = None
         for job in self.jobs.values():
-            if job.speculative or (found := job.expect(url, index)) is None:
+            if job.speculative or (found := job.expect(read, index)) is None:
                 continue
             # The read may be a re-run's, beside a dead job's lease. So the latest job wins a
             # tie, and its freshness holds whichever is nearest.

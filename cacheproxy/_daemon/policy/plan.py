@@ -11,7 +11,7 @@ from sortedcontainers import SortedDict
 
 from cacheproxy._daemon.blocks import Block, blocks_between
 from cacheproxy._daemon.counters import Stopwatch
-from cacheproxy._daemon.objects import Entry
+from cacheproxy._daemon.objects import Entry, url_of
 from cacheproxy._daemon.policy.cursor import Cursor
 from cacheproxy._daemon.policy.order import Order
 from cacheproxy._daemon.policy.recency import Recency
@@ -55,10 +55,12 @@ class Plan:
         for position, entry in enumerate(entries, self.indexed):
             if isinstance(entry, str):
                 add(entry, position)
-            elif (blocks := entry_blocks(entry)) is None:
+                continue
+            self._has_ranges = True
+            add(entry, position)
+            if (blocks := entry_blocks(entry)) is None:
                 add(entry[0], position)
             else:
-                self._has_ranges = True
                 for index in blocks:
                     add((entry[0], index), position)
         self.indexed += len(entries)
@@ -73,18 +75,14 @@ class Plan:
                 return ranged
         return position
 
-    def nearest_use(self, url: str, index: int) -> tuple[int, int] | None:
+    def nearest_use(self, read: Entry, index: int) -> tuple[int, int] | None:
         """The distance from the floor, and the position, that a read most likely stands for."""
-        cursor = self.cursor
-        position = self.next_use(url, index)
-        nearest = None if position < 0 else (position - cursor.floor, position)
-        if cursor.skipped and position != cursor.floor:
-            for key in (url, (url, index)):
-                for passed in islice(self.order.before(key, cursor.floor), 8):
-                    late = (2 * (cursor.floor - passed), passed)
-                    if not cursor.is_read(passed) and (nearest is None or late < nearest):
-                        nearest = late
-        return nearest
+        # Workers read a block's ranges out of order, so an entry of that very range comes first.
+        is_range = self._has_ranges and not isinstance(read, str)
+        if is_range and (use := self._nearest(self._first_unread(read, self.cursor.floor), read)):
+            return use
+        url = url_of(read)
+        return self._nearest(self.next_use(url, index), url, (url, index))
 
     def names(self, url: str) -> bool:
         return self.order.first(url, 0) >= 0
@@ -96,6 +94,18 @@ class Plan:
         self.cursor.forget_before(self.cursor.floor - _KEPT_BEHIND)
         self.order.forget_before(self.cursor.base)
         return True
+
+    def _nearest(self, position: int, *keys: Hashable) -> tuple[int, int] | None:
+        """The use at ``position``, or a nearer one of ``keys`` that the reader has skipped."""
+        cursor = self.cursor
+        nearest = None if position < 0 else (position - cursor.floor, position)
+        if cursor.skipped and position != cursor.floor:
+            for key in keys:
+                for passed in islice(self.order.before(key, cursor.floor), 8):
+                    late = (2 * (cursor.floor - passed), passed)
+                    if not cursor.is_read(passed) and (nearest is None or late < nearest):
+                        nearest = late
+        return nearest
 
     def _first_unread(self, key: Hashable, start: int) -> int:
         position = self.order.first(key, start)
@@ -193,11 +203,11 @@ class Job:
                 return plan.offset + position
         return -1
 
-    def expect(self, url: str, index: int) -> Expected | None:
+    def expect(self, read: Entry, index: int) -> Expected | None:
         """The earliest manifest that names an object gets its read."""
         found = None
         for plan in self.plans:
-            if (use := plan.nearest_use(url, index)) is None:
+            if (use := plan.nearest_use(read, index)) is None:
                 continue
             if found is not None:
                 return found._replace(rival=plan) if use[0] < found.distance else found

@@ -1,4 +1,4 @@
-"""``POST /v1/read``: many objects in one answer, in order.
+"""``POST /v1/read``: many objects and ranges in one answer, in order.
 
 Cached objects go out one after another. Whenever the next one has to be waited for, those
 behind it are opened too, so that a batch of misses costs about one round trip to the origin.
@@ -10,18 +10,21 @@ import msgspec
 from aiohttp import web
 from msgspec import Struct
 
+from cacheproxy._daemon.blocks import blocks_between
 from cacheproxy._daemon.engine.engine import Engine
 from cacheproxy._daemon.engine.read import Read
 from cacheproxy._daemon.server.bodies import Body, BodyBudget
-from cacheproxy._daemon.server.native.documents import Document, Emptied, Schema
+from cacheproxy._daemon.server.native.documents import Document, Emptied, RangedEntry, Schema
 from cacheproxy._daemon.server.native.requests import checked_job
 from cacheproxy._daemon.server.objects import RESTARTS
 from cacheproxy._daemon.server.reply import Reply, next_piece
 from cacheproxy._protocol import frames
+from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import (
     CacheProxyError,
     LimitExceededError,
     ObjectChangedError,
+    RangeNotSatisfiableError,
     error_to_json,
 )
 from cacheproxy._protocol.limits import MAX_BATCH_REQUEST_BYTES, MAX_BATCH_URLS
@@ -41,7 +44,7 @@ class _Options(Struct, forbid_unknown_fields=True):
     fresh: bool = False
 
 
-_REQUEST = Schema(_Options, list[str], '{"urls": ["s3://bucket/key"]}')
+_REQUEST = Schema(_Options, list[str | RangedEntry], '{"urls": ["s3://bucket/key"]}')
 
 
 class Batches:
@@ -53,8 +56,7 @@ class Batches:
         self._lines = f"{lines}Content-Type: {frames.CONTENT_TYPE}\r\n"
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        urls, options = await self._read_request(request)
-        window = _Window(self, urls, options)
+        window = _Window(self, *await self._read_request(request))
         try:
             with Reply(request, 200, self._lines, None, on_long_pause=window.release) as reply:
                 await self._send(request, reply, window)
@@ -83,28 +85,33 @@ class Batches:
                 turn_began_at = index
                 await reply.flush()
 
-    async def _read_request(self, request: web.BaseRequest) -> tuple[list[str], _Options]:
+    async def _read_request(
+        self, request: web.BaseRequest
+    ) -> tuple[list[str | RangedEntry], _Options]:
         cure = "split the batch"
         document = Document(_REQUEST)
-        urls: list[str] = []
+        entries: list[str | RangedEntry] = []
         with Body(request, self._budget, MAX_BATCH_REQUEST_BYTES, cure) as body:
             async for data in body:
                 if run := document.feed(data):
-                    urls += run.items
-                if len(urls) > MAX_BATCH_URLS:
+                    entries += run.items
+                if len(entries) > MAX_BATCH_URLS:
                     raise LimitExceededError(f"a batch has at most {MAX_BATCH_URLS:,} URLs: {cure}")
         options = document.finish()
         checked_job(options.job)
-        return urls, options
+        return entries, options
 
 
 class _Window:
     """The reads that one batch has opened and not yet sent, by their place in the batch."""
 
-    def __init__(self, batches: Batches, urls: list[str], options: _Options) -> None:
+    def __init__(
+        self, batches: Batches, entries: list[str | RangedEntry], options: _Options
+    ) -> None:
         self.opens: dict[int, asyncio.Task[Read]] = {}
         self._batches = batches
-        self.urls = urls
+        self.urls = [entry if isinstance(entry, str) else entry.url for entry in entries]
+        self._ranges = {at: it for at, it in enumerate(entries) if not isinstance(it, str)}
         self.job = options.job
         self._is_fresh = options.fresh
         self._width = _WINDOW_OBJECTS
@@ -115,8 +122,8 @@ class _Window:
         """The URLs from ``index`` on that could be served without opening a read."""
         if self._is_fresh:
             return []
-        opened = filter(self.opens.__contains__, range(index, index + most))
-        return self.urls[index : next(opened, index + most)]
+        stops = (at for at in range(index, index + most) if at in self.opens or at in self._ranges)
+        return self.urls[index : next(stops, index + most)]
 
     async def take(self, index: int, reply: Reply) -> Read:
         """The read at ``index``, which the caller must close."""
@@ -135,7 +142,9 @@ class _Window:
         except BaseException:
             self._abandon(task)
             raise
-        fitting = _WINDOW_BYTES // max(1, read.info.size)
+        # A range costs the blocks that it touches.
+        size = min(read.info.size, len(blocks_between(read.start, read.end)) * BLOCK_BYTES)
+        fitting = _WINDOW_BYTES // max(1, size)
         self._width = max(_MIN_WINDOW_OBJECTS, min(_WINDOW_OBJECTS, fitting))
         if read.result in ("miss", "waited"):
             self._widen(index)
@@ -163,10 +172,12 @@ class _Window:
 
     def _start(self, index: int) -> None:
         self._batches.spare_opens -= 1
-        self.opens[index] = asyncio.create_task(self._open(self.urls[index]))
+        self.opens[index] = asyncio.create_task(self._open(index))
 
-    async def _open(self, url: str) -> Read:
-        return await self._batches.engine.open(parse_url(url), fresh=self._is_fresh, job=self.job)
+    async def _open(self, index: int) -> Read:
+        url, ranged = parse_url(self.urls[index]), self._ranges.get(index)
+        byte_range = None if ranged is None else ranged.byte_range()
+        return await self._batches.engine.open(url, byte_range, fresh=self._is_fresh, job=self.job)
 
     def _abandon(self, task: asyncio.Task[Read]) -> None:
         if task.cancel():
@@ -195,6 +206,10 @@ async def _add_frame(request: web.BaseRequest, reply: Reply, window: _Window, in
         except CacheProxyError as error:
             if begun:
                 raise
+            if isinstance(error, RangeNotSatisfiableError):
+                # As with a slice, a range that starts past the end is empty.
+                reply.add(frames.FRAME_HEADER.pack(frames.BODY, 0))
+                return
             if not (restarts_left and isinstance(error, ObjectChangedError)):
                 payload = msgspec.json.encode(error_to_json(error))
                 reply.add(frames.FRAME_HEADER.pack(frames.ERROR, len(payload)) + payload)

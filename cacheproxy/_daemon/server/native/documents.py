@@ -15,6 +15,7 @@ from msgspec import Meta, Struct
 
 from cacheproxy._protocol.errors import InvalidRequestError, LimitExceededError
 from cacheproxy._protocol.limits import MAX_KEY_BYTES
+from cacheproxy._protocol.ranges import ByteRange
 from cacheproxy._protocol.urls import parse_url
 
 Fields = TypeVar("Fields")
@@ -43,6 +44,14 @@ class RangedEntry(Struct, forbid_unknown_fields=True, gc=False):
     url: str
     start: Count = 0
     end: Count | None = None
+
+    def byte_range(self) -> ByteRange:
+        if self.end is not None and self.end <= self.start:
+            raise InvalidRequestError(
+                f"the range from {self.start} to {self.end} is empty: end is exclusive, and must "
+                "be greater than start"
+            )
+        return ByteRange(self.start, self.end)
 
 
 class Run(NamedTuple, Generic[Item]):
@@ -208,19 +217,15 @@ def check_entries(run: Run[str | RangedEntry]) -> None:
     short_key = MAX_KEY_BYTES // 4
     buckets: set[str] = set()
     for index, entry in enumerate(run.items, run.first_index):
-        if isinstance(entry, str):
-            url = entry
-        else:
-            url = entry.url
-            if entry.end is not None and entry.end <= entry.start:
-                raise InvalidRequestError(
-                    f"urls[{index}]: the range from {entry.start} to {entry.end} is empty: "
-                    "end is exclusive, and must be greater than start"
-                )
-        key_start = url.find("/", len("s3://")) + 1
-        if url[:key_start] not in buckets or not 0 < len(url) - key_start <= short_key:
-            try:
+        try:
+            if isinstance(entry, str):
+                url = entry
+            else:
+                url = entry.url
+                entry.byte_range()
+            key_start = url.find("/", len("s3://")) + 1
+            if url[:key_start] not in buckets or not 0 < len(url) - key_start <= short_key:
                 parse_url(url)
-            except InvalidRequestError as error:
-                raise InvalidRequestError(f"urls[{index}]: {error}") from None
-            buckets.add(url[:key_start])
+                buckets.add(url[:key_start])
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"urls[{index}]: {error}") from None
