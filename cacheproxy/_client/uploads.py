@@ -40,6 +40,16 @@ _PAUSES_S = (0.1, 0.5, 2.0, 5.0, 10.0)
 # An origin may take minutes to join the parts, and the daemon says nothing meanwhile.
 _FINISH_TIMEOUT_S = 660.0
 
+# What the daemon stores with an object, beside user metadata.
+CONTENT_HEADERS = (
+    "content-type",
+    "content-encoding",
+    "content-language",
+    "content-disposition",
+    "cache-control",
+)
+_NO_TYPE = "application/octet-stream"
+
 
 def check_write(transport: Transport, url: str) -> None:
     parse_prefix(url_text(url))
@@ -56,9 +66,11 @@ def write_headers(
     metadata: Mapping[str, str] | None,
     overwrite: bool,
     if_match: str | None,
+    content: Mapping[str, str] | None = None,
 ) -> dict[str, str]:
     prefix = METADATA_PREFIXES[parse_url(url_text(url)).store]
-    headers = {"Content-Type": content_type or "application/octet-stream"}
+    headers = {"Content-Type": content_type or _NO_TYPE}
+    headers |= {name.title(): value for name, value in (content or {}).items()}
     headers |= {f"{prefix}{name}": value for name, value in (metadata or {}).items()}
     if not overwrite:
         headers["If-None-Match"] = "*"
@@ -67,6 +79,18 @@ def write_headers(
             raise InvalidRequestError("if_match is for an object that exists: allow overwriting")
         headers["If-Match"] = if_match
     return {name: check_header(name, value) for name, value in headers.items()}
+
+
+def stored_headers(transport: Transport, url: str) -> tuple[dict[str, str], dict[str, str]]:
+    """An object's ``CONTENT_HEADERS`` and its user metadata, as ``write_headers`` takes them."""
+    parsed = parse_url(url_text(url))
+    prefix = METADATA_PREFIXES[parsed.store]
+    fields = transport.fetch("HEAD", path_of(parsed), lambda answer: answer._fields)
+    content = {name: fields[name] for name in CONTENT_HEADERS if name in fields}
+    if content.get("content-type") in (_NO_TYPE, "binary/octet-stream"):
+        del content["content-type"]
+    names = [name for name in fields if name.startswith(prefix)]
+    return content, {name.removeprefix(prefix): fields[name] for name in names}
 
 
 class Upload:
@@ -131,7 +155,7 @@ class Upload:
 
     def _put_part(self, number: int, offset: int, body: bytearray) -> None:
         query = urlencode({"url": self.url, "part": number, "offset": offset})
-        headers = {"Content-Type": "application/octet-stream"}
+        headers = {"Content-Type": _NO_TYPE}
         self._parts[number - 1] = self._put(f"{self._path}?{query}", headers, body)
 
     def _put(self, path: str, headers: Mapping[str, str], body: bytearray) -> Any:

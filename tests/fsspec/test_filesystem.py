@@ -2,7 +2,6 @@ import pickle
 import subprocess
 import sys
 
-import fsspec
 import pandas as pd
 import pytest
 from fsspec.tests import abstract
@@ -10,13 +9,6 @@ from fsspec.tests import abstract
 from cacheproxy import AccessDeniedError, InvalidRequestError, ObjectChangedError
 
 FRAME = pd.DataFrame({"label": ["cat", "é"] * 50, "size": range(100)})
-
-
-@pytest.fixture
-def fs(start_daemon, monkeypatch):
-    daemon = start_daemon("--allow-write=s3://data/", "--allow-write=gs://data/")
-    monkeypatch.setenv("CACHEPROXY_URL", daemon.url)
-    return fsspec.filesystem("cacheproxy")
 
 
 class TestFsspecsOwnSuite(
@@ -135,4 +127,14 @@ def test_slips_are_named(fs):
     with pytest.raises(InvalidRequestError, match="cacheproxy://s3/bucket/key"):
         fs.open("cacheproxy://data/key")
     with pytest.raises(InvalidRequestError, match="written whole"):
-        fs.open("s3/data/key", "ab")
+        fs.open("s3/data/key", "r+b")
+
+
+def test_braces_in_a_key_are_literal(fs, bucket):
+    for key in ("s-{0..1}", "s-0", "s-1"):
+        bucket.put(f"a/{key}", key.encode())
+    path = "s3/data/a/s-{0..1}"
+    assert fs.cat(path) == b"s-{0..1}"
+    assert fs.glob(path) == fs.glob(f"{path}*") == fs.find(path) == fs.ls(path, False) == [path]
+    fs.rm(path)
+    assert fs.find("s3/data") == ["s3/data/a/s-0", "s3/data/a/s-1"]

@@ -1,0 +1,62 @@
+"""Whether the store that a program names is the one behind the daemon."""
+
+import os
+from typing import Any
+from urllib.parse import urlsplit
+
+from cacheproxy._client.client import Client
+from cacheproxy._protocol.aws_profiles import ENDPOINT_VARIABLES, AwsProfiles
+from cacheproxy._protocol.endpoints import is_same_store, shown_endpoint
+from cacheproxy._protocol.errors import InvalidRequestError
+from cacheproxy._protocol.urls import shown
+from cacheproxy.fsspec._options import Options
+
+
+class EndpointCheck:
+    """It asks the daemon only if an endpoint is named, and then once."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._accepted: set[tuple[str, str | None, str | None]] = set()
+
+    def check(self, store: str, options: Options) -> None:
+        endpoint = options.get("endpoint_url") or options.get("endpoint_override")
+        profile = options.get("profile") or getattr(options.get("session"), "profile", None)
+        if (store, endpoint, profile) in self._accepted:
+            return
+        if endpoint:
+            self._compare(store, str(endpoint), "endpoint_url")
+        elif profile and store == "s3" and (of_profile := _endpoint_of(profile)):
+            self._compare(store, of_profile, f"the endpoint of the AWS profile {shown(profile)}")
+        self._accepted.add((store, endpoint, profile))
+
+    def _compare(self, store: str, endpoint: str, source: str) -> None:
+        status = self._client.status()
+        origin = status["access"][store]["endpoint"]
+        accepted = (origin, *_own_urls(self._client.url, status["addresses"]))
+        if not any(is_same_store(endpoint, url) for url in accepted):
+            raise InvalidRequestError(
+                f"{source} is {shown_endpoint(endpoint)}, but the daemon at {self._client.url} "
+                f"serves {store}:// from {shown_endpoint(origin)}: give proxy= a daemon of that "
+                "store, or use s3fs or gcsfs itself"
+            )
+
+
+def _endpoint_of(profile: str) -> str | None:
+    """Where s3fs would go with it. A profile with no endpoint is only credentials."""
+    profiles = AwsProfiles(os.environ)
+    if not (in_files := profiles.s3_endpoints(profile)):
+        return None
+    return next(filter(None, map(os.environ.get, ENDPOINT_VARIABLES)), in_files[0])
+
+
+def _own_urls(daemon_url: str, addresses: dict[str, Any]) -> list[str]:
+    """The daemon's ports, by the host name that reaches it from here."""
+    host = daemon_url.rpartition(":")[0] if daemon_url.startswith("http") else "http://localhost"
+    main_host = urlsplit(addresses["http"]).hostname
+    urls = [daemon_url]
+    for address in addresses.values():
+        parts = urlsplit(address)
+        is_beside_main = parts.port and parts.hostname in (main_host, "0.0.0.0", "::")
+        urls.append(f"{host}:{parts.port}" if is_beside_main else address)
+    return urls
