@@ -22,10 +22,10 @@ COMMANDS = {
     "env": "print the variables that point S3 and GCS clients at the daemon",
     "stop": "stop a daemon that run or start() left running",
     "prefetch": "warm the cache from prefixes, globs or a manifest file",
-    "ls": "list the objects under a prefix",
+    "ls": "list the objects of a prefix or a glob",
     "cp": "copy files and folders to, from or between buckets",
     "mirror": "keep a local copy of a folder in a bucket, or the reverse",
-    "evict": "drop the cached objects under a prefix",
+    "evict": "drop the cached objects of a prefix or a glob",
     "status": "show what the daemon is doing",
     "doctor": "measure a bucket and this machine, and say why reading is slow",
 }

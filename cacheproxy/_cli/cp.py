@@ -9,9 +9,9 @@ import sys
 from cacheproxy._cli.options import add_json_option, add_proxy_option
 from cacheproxy._client import transfer
 from cacheproxy._client.client import Client
+from cacheproxy._client.listing import is_read_as_glob
 from cacheproxy._client.transfer import COPY_BYTES, Transferred
 from cacheproxy._protocol.errors import CacheProxyError, InvalidRequestError, NotFoundError
-from cacheproxy._protocol.globs import is_glob
 from cacheproxy._protocol.sizes import show_size
 from cacheproxy._protocol.urls import parse_prefix, shown
 
@@ -46,6 +46,11 @@ def run(args: argparse.Namespace) -> int:
     try:
         with Client(args.proxy) as client:
             if destination == _STANDARD_STREAM:
+                if is_read_as_glob(client, source):
+                    raise InvalidRequestError(
+                        f"{shown(source)} was read as a glob, and standard output takes one "
+                        "object: name one, or copy to a folder"
+                    )
                 with client.open(source) as file:
                     shutil.copyfileobj(file, sys.stdout.buffer, COPY_BYTES)
                 return 0
@@ -69,9 +74,9 @@ def _refuse_folder(client: Client, source: str) -> None:
     if "://" not in source:
         if source == _STANDARD_STREAM or not os.path.isdir(source):
             return
-    elif is_glob(source) or transfer.is_object(client, source):
+    elif is_read_as_glob(client, source) or transfer.is_object(client, source):
         return
-    elif not any(client.scan(f"{source.removesuffix('/')}/", recursive=False)):
+    elif not any(client.scan(f"{source.removesuffix('/')}/", glob=False, recursive=False)):
         raise NotFoundError(f"{shown(source)} does not exist: check the bucket and the key")
     raise InvalidRequestError(f"{shown(source)} is a folder: add -r to copy all that is in it")
 

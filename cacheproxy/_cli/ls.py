@@ -8,12 +8,12 @@ from dataclasses import asdict
 
 from cacheproxy._cli.options import add_json_option, add_proxy_option
 from cacheproxy._client.client import Client
-from cacheproxy._client.listing import Folder
+from cacheproxy._client.listing import Folder, glob_matches
 from cacheproxy._client.objects import ObjectInfo
 from cacheproxy._protocol.errors import NotFoundError
-from cacheproxy._protocol.globs import is_glob
+from cacheproxy._protocol.globs import no_match
 from cacheproxy._protocol.sizes import show_size
-from cacheproxy._protocol.urls import parse_prefix, shown
+from cacheproxy._protocol.urls import parse_prefix
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,28 +28,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     entries = objects = size = 0
     with Client(args.proxy) as client:
-        for entry in _entries(client, args.url, args.recursive):
+        matches = glob_matches(client, args.url)
+        for entry in matches or _as_written(client, args.url, args.recursive):
             entries += 1
             if isinstance(entry, ObjectInfo):
                 objects += 1
                 size += entry.size
             print(_as_json(entry) if args.json else _as_line(entry, args.long))
+    if matches and matches.shortfall:
+        raise NotFoundError(matches.shortfall)
     if not entries and parse_prefix(args.url).key:
-        raise NotFoundError(f"there is no object at or under {shown(args.url)}: check the URL")
+        raise NotFoundError(no_match(args.url, as_glob=False))
     if args.long and not args.json:
         print(f"{objects:,} {'object' if objects == 1 else 'objects'}, {show_size(size)}")
     return 0
 
 
-def _entries(client: Client, url: str, recursive: bool) -> Iterator[ObjectInfo | Folder]:
-    """The first reading of ``url`` that finds anything: a folder, a prefix, a glob."""
-    readings = [(url, False)]
-    if not url.endswith("/"):
-        readings.insert(0, (f"{url}/", False))
-    if is_glob(url):
-        readings.append((url, True))
-    for text, glob in readings:
-        entries = client.scan(text, glob=glob, recursive=recursive or glob)
+def _as_written(client: Client, url: str, recursive: bool) -> Iterator[ObjectInfo | Folder]:
+    """The folder of that name, or else all that starts with it."""
+    for prefix in [url] if url.endswith("/") else [f"{url}/", url]:
+        entries = client.scan(prefix, glob=False, recursive=recursive)
         if (first := next(entries, None)) is not None:
             yield first
             yield from entries

@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "One side is a folder in a bucket, and the other a local folder. Files that differ are "
         "replaced, and nothing is deleted."
     )
-    parser.add_argument("source", metavar="FROM", help="such as s3://bucket/logs, or ./logs")
+    parser.add_argument("source", metavar="FROM", help="s3://bucket/logs, a quoted glob, or ./logs")
     parser.add_argument("target", metavar="TO", help="such as ./logs, or s3://bucket/logs")
     parser.add_argument("--follow", action="store_true", help="go on copying what changes")
     parser.add_argument(
@@ -57,14 +57,14 @@ def run(args: argparse.Namespace) -> int:
         else:
             url = folder_url(args.source)
             client.status()  # Without a daemon, make no folder.
-            run_pass = Pull(client, url, stack.enter_context(closing(LocalFolder(args.target)))).run
+            folder = stack.enter_context(closing(LocalFolder(args.target)))
+            run_pass = Pull(client, args.source, folder).run
         if args.follow:
             return _follow(run_pass, args, once_more=is_upload)
         report = run_pass()
     if not report.files and not is_upload:
-        raise NotFoundError(
-            f"there is nothing under {shown(url)}: check it, or wait for files with --follow"
-        )
+        cause = report.problems[0] if report.problems else f"there is nothing under {shown(url)}"
+        raise NotFoundError(f"{cause}: check it, or wait for files with --follow")
     _show(report, args.json)
     if not args.json:
         size = show_size(sum(change.bytes for change in report.changes))

@@ -25,6 +25,7 @@ from cacheproxy._client.transfer import Transferred
 from cacheproxy._client.transport import Transport
 from cacheproxy._client.writing import ObjectWriter, TextWriter
 from cacheproxy._protocol.errors import CacheProxyError, InvalidRequestError, NotFoundError
+from cacheproxy._protocol.globs import is_glob, no_match
 from cacheproxy._protocol.urls import parse_prefix
 
 
@@ -357,24 +358,37 @@ class Client:
         remote = RemoteObject(self._transport, url, fresh=fresh, job=self._before_read(job))
         return files.temporary_copy(remote, url, folder)
 
-    def list(self, prefix_or_glob: str, *, glob: bool = True) -> builtins.list[str]:
+    def list(
+        self, prefix_or_glob: str, *, glob: bool = True, strict: bool = False
+    ) -> builtins.list[str]:
         """The URLs under a prefix, or that match a glob, in key order.
 
-        The empty objects that consoles make to stand for folders are left out.
-        With ``glob=False``, the characters ``*?[`` are literal.
+        The empty objects that consoles make to stand for folders are left out. If nothing matches,
+        or only some members of the braces do, it logs a warning, or with ``strict`` raises
+        ``NotFoundError``. With ``glob=False`` the text is a plain prefix, and nothing is logged.
         """
-        return [
-            entry.url
-            for entry in self.scan(prefix_or_glob, glob=glob)
-            if isinstance(entry, ObjectInfo) and (entry.size or not entry.url.endswith("/"))
-        ]
+        parse_prefix(arguments.url_text(prefix_or_glob))
+        entries = listing.scan(
+            self, prefix_or_glob, glob=glob, recursive=True, strict=strict, markers=False
+        )
+        return [entry.url for entry in entries]
 
     def scan(
-        self, prefix_or_glob: str, *, glob: bool = True, recursive: bool = True
+        self,
+        prefix_or_glob: str,
+        *,
+        glob: bool = True,
+        recursive: bool = True,
+        strict: bool = False,
     ) -> Generator[ObjectInfo | Folder, None, None]:
-        """A listing as it arrives, with sizes. Unless ``recursive``, one level and its folders."""
+        """A listing as it arrives, with sizes. Unless ``recursive``, one level and its folders.
+
+        ``glob`` and ``strict`` are as for ``list``. The warning or error follows the last entry.
+        """
         parse_prefix(arguments.url_text(prefix_or_glob))
-        return listing.scan(self._transport, prefix_or_glob, glob=glob, recursive=recursive)
+        return listing.scan(
+            self, prefix_or_glob, glob=glob, recursive=recursive, strict=strict, markers=True
+        )
 
     def prefetch(
         self, urls: Iterable[Entry], *, paced: bool = False, label: str = "prefetch"
@@ -403,10 +417,17 @@ class Client:
         """
         return Stream(self._transport, self._direct, urls, skip_missing=skip_missing, label=label)
 
-    def evict(self, prefix: str) -> Evicted:
-        """Drop the objects under ``prefix`` from the cache. The origin is not touched."""
+    def evict(self, prefix: str, *, glob: bool = True, strict: bool = False) -> Evicted:
+        """Drop the objects under a prefix, or that match a glob, from the cache.
+
+        The origin is not asked. ``glob`` and ``strict`` are as for ``list``.
+        """
         parse_prefix(arguments.url_text(prefix))
-        fields = self._transport.call("POST", "/v1/evict", {"prefix": prefix})
+        request = {"prefix": prefix} if glob else {"prefix": prefix, "glob": False}
+        fields = self._transport.call("POST", "/v1/evict", request)
+        if not fields["objects"]:
+            shortfall = no_match(prefix, as_glob=glob and is_glob(prefix), what="cached object")
+            listing.report(shortfall, glob=glob, strict=strict)
         return Evicted(fields["objects"], fields["bytes"])
 
     def status(self) -> dict[str, Any]:

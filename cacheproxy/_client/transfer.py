@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from cacheproxy._client.arguments import url_text
+from cacheproxy._client.listing import by_name, glob_matches
 from cacheproxy._client.objects import ObjectInfo
 from cacheproxy._client.paths import files_under, path_within
 from cacheproxy._client.uploads import PART_BYTES
 from cacheproxy._client.workers import Workers
 from cacheproxy._protocol.errors import AccessDeniedError, InvalidRequestError, NotFoundError
-from cacheproxy._protocol.globs import is_glob
 from cacheproxy._protocol.urls import parse_prefix, parse_url, shown
 
 if TYPE_CHECKING:
@@ -29,6 +29,16 @@ class Transferred(NamedTuple):
 
     objects: int
     bytes: int
+
+
+class _Selection(NamedTuple):
+    # By their names within the folder. That of a glob ends before its first wildcard.
+    objects: dict[str, ObjectInfo]
+    shortfall: str | None = None
+
+    def check_complete(self) -> None:
+        if self.shortfall is not None:
+            raise NotFoundError(f"{self.shortfall}; the others were copied")
 
 
 # The size that is expected, and the call that copies the object or leaves it out.
@@ -55,11 +65,11 @@ def upload(client: "Client", path: Path, url: str) -> Transferred:
 
 
 def download(client: "Client", url: str, path: str | os.PathLike[str]) -> Transferred:
-    if is_object(client, url):
+    if (selection := _select(client, url)) is None:
         if os.path.isdir(path) or os.fspath(path).endswith("/"):
             path = path_within(path, url.rpartition("/")[2])
         return Transferred(1, client.download_file(url, path).size)
-    found = _objects_under(client, url)
+    found = selection.objects
     folders = {name[: slash.start()] for name in found for slash in re.finditer("/", name)}
     refusals: list[InvalidRequestError] = []
     urls = [info.url for info in found.values()]
@@ -82,23 +92,26 @@ def download(client: "Client", url: str, path: str | os.PathLike[str]) -> Transf
             f"left out {len(refusals):,} of {len(found):,} objects, and copied the rest. "
             f"For one, {min(map(str, refusals))}"
         )
+    selection.check_complete()
     return done
 
 
 def copy(client: "Client", source: str, url: str) -> Transferred:
     """Between buckets: one object, or all that ``download`` would take."""
-    if is_object(client, source):
+    if (selection := _select(client, source)) is None:
         return Transferred(1, client.copy(source, _named(url, source.rpartition("/")[2])).size)
     folder = _as_folder(url)
     client.check_write(folder)
-    return _run(
+    done = _run(
         (info.size, partial(client.copy, info.url, folder + name))
-        for name, info in _objects_under(client, source).items()
+        for name, info in selection.objects.items()
     )
+    selection.check_complete()
+    return done
 
 
 def is_object(client: "Client", url: str) -> bool:
-    """An object of that very name comes before a folder or a glob."""
+    """An object of that very name comes before a folder."""
     key = parse_prefix(url_text(url)).key
     try:
         return bool(key) and not key.endswith("/") and client.exists(url)
@@ -109,22 +122,18 @@ def is_object(client: "Client", url: str) -> bool:
         raise
 
 
-def _objects_under(client: "Client", url: str) -> dict[str, ObjectInfo]:
-    """By their names within the folder. That of a glob ends before its first wildcard."""
+def _select(client: "Client", url: str) -> _Selection | None:
+    """What a glob or a folder holds. None if ``url`` is one object."""
     folder = _as_folder(url)
-    entries = list(client.scan(folder, glob=False))
-    if not entries and is_glob(url):
-        names = url.split("/")
-        first_wild = next((n for n, name in enumerate(names) if is_glob(name)), len(names) - 1)
-        folder = "/".join(names[:first_wild]) + "/"
-        entries = list(client.scan(url))
-    if not entries:
-        raise NotFoundError(f"there is no object at or under {shown(url)}: check the URL")
-    return {
-        entry.url.removeprefix(folder): entry
-        for entry in entries
-        if isinstance(entry, ObjectInfo) and (entry.size or not entry.url.endswith("/"))
-    }
+    if (matches := glob_matches(client, url)) is not None:
+        if matches.is_empty:
+            raise NotFoundError(matches.no_match())
+        return _Selection(by_name(matches, matches.glob_folder), matches.shortfall)
+    if is_object(client, url):
+        return None
+    if entries := list(client.scan(folder, glob=False)):
+        return _Selection(by_name(entries, folder))
+    raise NotFoundError(f"there is no object at or under {shown(url)}: check the URL")
 
 
 def _run(copies: Iterable[_Copy]) -> Transferred:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from cacheproxy._daemon.engine.walk import walk
+from cacheproxy._daemon.engine.patterns import Listed
 from cacheproxy._daemon.objects import ListedObject, ListPage
 from cacheproxy._daemon.origin.base import Origin
 from cacheproxy._daemon.origin.storage_classes import ARCHIVED, storage_class_of
@@ -21,7 +21,7 @@ from cacheproxy._protocol.errors import (
     OriginRefusedError,
     OriginTimeoutError,
 )
-from cacheproxy._protocol.globs import is_glob
+from cacheproxy._protocol.globs import no_match
 from cacheproxy._protocol.urls import ObjectUrl, shown
 
 _SAMPLE = 4096
@@ -104,9 +104,10 @@ async def survey(
 ) -> Survey:
     """``objects`` is the true count, for a listing that does not end within the budget."""
     tally, lister = _Tally(), _Lister(origin, timeout_s)
+    selected = Listed(lister, url)
     began = time.monotonic()
     try:
-        is_whole = await _list(lister, url, tally, budget_s)
+        is_whole = await _list(selected, tally, budget_s)
     except AccessDeniedError as denied:
         if isinstance(denied, CredentialsError) or not url.key:
             raise
@@ -121,7 +122,11 @@ async def survey(
         is_whole = False
     listing_s = time.monotonic() - began
     if not tally.objects:
+        if selected.pattern.glob is not None:
+            raise NotFoundError(no_match(str(url), as_glob=True))
         raise NotFoundError(f"there is no object under {shown(str(url))}: check the prefix")
+    if selected.shortfall is not None:
+        raise NotFoundError(selected.shortfall)
 
     sizes = sorted(listed.info.size for listed in tally.sample)
     scale = 1.0 if is_whole or objects is None else objects / tally.objects
@@ -146,11 +151,11 @@ async def survey(
     return Survey(dataset, sample)
 
 
-async def _list(lister: _Lister, url: ObjectUrl, tally: _Tally, budget_s: float) -> bool:
+async def _list(selected: Listed, tally: _Tally, budget_s: float) -> bool:
     """Whether the listing reached its end. The budget starts with the first object."""
     limit = asyncio.timeout(None)
     try:
-        async with limit, aclosing(walk(lister, url, glob=is_glob(url.key))) as batches:
+        async with limit, aclosing(selected.batches()) as batches:
             async for batch in batches:
                 for listed in batch:
                     tally.add(listed)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import BinaryIO, TypeAlias
 
 from cacheproxy._client.client import Client
+from cacheproxy._client.listing import by_name, glob_matches
 from cacheproxy._client.objects import ObjectInfo
 from cacheproxy._mirror.checksums import Checksum, usable_checksum
 from cacheproxy._mirror.folder import OWN_PREFIX, LocalFolder, check_name
@@ -33,6 +34,7 @@ _Stamp: TypeAlias = list[str | int]
 class Pull:
     def __init__(self, client: Client, url: str, folder: LocalFolder) -> None:
         self._client = client
+        self._url = url
         self._prefix = folder_url(url)
         self._folder = folder
         self._stamps = self._load_stamps()
@@ -40,7 +42,11 @@ class Pull:
 
     def run(self) -> Report:
         listed, refused = {}, []
-        for name, info in objects_under(self._client, self._prefix).items():
+        if matches := glob_matches(self._client, self._url):
+            found = by_name(matches, matches.glob_folder)
+        else:
+            found = objects_under(self._client, self._prefix)
+        for name, info in found.items():
             try:
                 check_name(name)
                 listed[name] = info
@@ -56,6 +62,8 @@ class Pull:
             self._save_stamps()
         report.files = len(listed) + len(refused)
         report.problems += refused
+        if matches and matches.shortfall:
+            report.problems.append(matches.shortfall)
         return report
 
     def _is_current(self, name: str, info: ObjectInfo) -> bool:

@@ -1,6 +1,7 @@
 """A folder in a bucket."""
 
 from cacheproxy._client.client import Client
+from cacheproxy._client.listing import by_name
 from cacheproxy._client.objects import ObjectInfo
 from cacheproxy._protocol.urls import parse_prefix
 
@@ -12,8 +13,4 @@ def folder_url(url: str) -> str:
 
 def objects_under(client: Client, prefix: str) -> dict[str, ObjectInfo]:
     """By relative key, without the empty objects that stand for folders."""
-    return {
-        entry.url.removeprefix(prefix): entry
-        for entry in client.scan(prefix, glob=False)
-        if isinstance(entry, ObjectInfo) and (entry.size or not entry.url.endswith("/"))
-    }
+    return by_name(client.scan(prefix, glob=False), prefix)

@@ -1,27 +1,41 @@
 """Globs over keys.
 
-``*``, ``?`` and ``[...]`` stay within a name, and ``**`` stands for any number of folders. To
-match a special character itself, put it in brackets: ``[*]``. Braces alone do not make a glob,
-but within one, ``{a,b}`` is a choice.
+``*``, ``?``, ``[...]`` and braces stay within a name, and ``**`` stands for any number of folders.
+To match a special character itself, put it in brackets: ``[*]``.
 """
 
 import fnmatch
 import itertools
 import math
 import re
+from collections.abc import Iterable, Iterator
+from operator import itemgetter
 
-from cacheproxy._protocol.errors import InvalidRequestError, LimitExceededError
+from cacheproxy._protocol.braces import (
+    BRACES,
+    MAX_CHOICES,
+    MAX_MEMBERS,
+    Group,
+    Tokens,
+    groups_of,
+    too_many,
+)
+from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.urls import shown
-
-MAX_CHOICES = 256
 
 _WILDCARD = re.compile(r"[*?[]")
 _BRACKETS = r"\[(?>[!^]?)(?>\]?)[^\]/]*\]"
 _TOKEN = re.compile(rf"{_BRACKETS}|\*+|.", re.DOTALL)
+_SHOWN_MEMBERS = 3
+
+
+def has_wildcard(text: str) -> bool:
+    return _WILDCARD.search(text) is not None
 
 
 def is_glob(text: str) -> bool:
-    return _WILDCARD.search(text) is not None
+    """Whether it could be read as one. A key that exists as written comes first."""
+    return has_wildcard(text) or BRACES.search(text) is not None
 
 
 def escape(key: str) -> str:
@@ -29,16 +43,35 @@ def escape(key: str) -> str:
     return re.sub(r"[*?[{]", r"[\g<0>]", key)
 
 
+def no_match(text: str, *, as_glob: bool, what: str = "object") -> str:
+    """Says that ``text`` found nothing, and how it was read."""
+    if not as_glob:
+        reading = "a plain prefix"
+    elif not has_wildcard(text):
+        reading = "a glob whose braces name whole keys, or folders if it ends in /"
+    elif text.endswith("/"):
+        reading = "a glob for folder markers: add ** for what is in the folders"
+    else:
+        reading = "a glob over whole keys, in which * stays within a folder and ** goes deeper"
+    hint = "; braces do not nest or hold a /" if re.search(r"\{[^{}]*[{/]", text) else ""
+    return f"no {what} matches {shown(text)}, which was read as {reading}{hint}"
+
+
 class Name:
     """The pattern for what lies between two slashes."""
 
-    def __init__(self, choices: list[list[str]]) -> None:
-        """Each choice is a list of tokens: a character, a wildcard or a pair of brackets."""
+    def __init__(self, groups: list[Group]) -> None:
+        self.groups = groups
         heads, is_literal = set(), True
-        for tokens in choices:
+        # For each way through the braces: the choice taken in each group, and the expression.
+        self._ways: list[tuple[tuple[int, ...], re.Pattern[str]]] = []
+        for way in itertools.product(*(range(len(group.choices)) for group in groups)):
+            choices = [group.choices[at] for group, at in zip(groups, way, strict=True)]
+            tokens = list(itertools.chain(*choices))
             head = list(itertools.takewhile(bool, map(_literal, tokens)))
             heads.add("".join(head))
             is_literal &= len(head) == len(tokens)
+            self._ways.append((way, _expression(groups, choices)))
         # All the names that match, if there is no wildcard.
         self.literals = sorted(heads) if is_literal else None
         # A name that matches starts with exactly one of these. They are in order.
@@ -46,28 +79,36 @@ class Name:
         for text in sorted(heads):
             if not self.heads or not text.startswith(self.heads[-1]):
                 self.heads.append(text)
-        # fnmatch's expressions never go back over a star, so no name can make them slow.
-        expressions = (fnmatch.translate("".join(map(_for_fnmatch, c))) for c in choices)
-        self.match = re.compile("|".join(expressions)).match
+        self.match = re.compile("|".join(it.pattern for _, it in self._ways), re.DOTALL).fullmatch
+
+    def members(self, text: str) -> Iterator[list[int]]:
+        """For each way in which ``text`` matches, which member of each group it has."""
+        for way, expression in self._ways:
+            if found := expression.fullmatch(text):
+                numbers = map(int, found.groups())
+                yield [
+                    at if group.numbers is None else next(numbers) - group.numbers.start
+                    for group, at in zip(self.groups, way, strict=True)
+                ]
 
 
 class Glob:
     def __init__(self, pattern: str) -> None:
         parts = [part for text in pattern.split("/") for part in _parts(text, pattern)]
-        if math.prod(len(group) for part in parts if part for group in part) > MAX_CHOICES:
-            raise LimitExceededError(
-                f"the braces in {shown(pattern)} give over {MAX_CHOICES} choices: use a wildcard"
-            )
+        groups = [group for part in parts if part for group in part]
+        if math.prod(len(group.choices) for group in groups) > MAX_CHOICES:
+            raise too_many(MAX_CHOICES, "choices")
+        if math.prod(group.size for group in groups) > MAX_MEMBERS:
+            raise too_many(MAX_MEMBERS, "members")
         # None stands for any number of folders.
         self.names: list[Name | None] = []
         for part in parts:
             if part is not None:
-                choices = itertools.product(*part)
-                self.names.append(Name([list(itertools.chain(*choice)) for choice in choices]))
+                self.names.append(Name(part))
             elif not self.names or self.names[-1] is not None:
                 self.names.append(None)
         if self.names[-1] is None:
-            self.names.append(Name([["*"]]))
+            self.names.append(Name(groups_of(("*",))))
         self._wants_markers = pattern.endswith("/")
         self._last_folder: tuple[str, bool] | None = None
 
@@ -100,12 +141,74 @@ class Glob:
         return goal in places
 
 
-# A name's pattern is a row of groups, and a group is a list of choices.
-_Group = list[list[str]]
+class Members:
+    """Which of the things that a glob's braces name have been seen.
+
+    Each member of a range is meant to exist, and so is each of a list before the first wildcard.
+    A later list, as in ``*.{jpg,png}``, only says what may match.
+    """
+
+    def __init__(self, glob: Glob) -> None:
+        # Each name that has such braces, its place in a key, and their places among its groups.
+        self._names: list[tuple[Name, int, list[int]]] = []
+        is_past_wildcard = False
+        for depth, name in enumerate(glob.names):
+            counted = []
+            for at, group in enumerate(name.groups if name else []):
+                tokens = itertools.chain(*group.choices)
+                is_past_wildcard |= not group.is_range and not all(map(_literal, tokens))
+                if group.size > 1 and (group.is_range or not is_past_wildcard):
+                    counted.append(at)
+            is_past_wildcard |= name is None
+            # Past a ** its place is known only from the end, and between two not at all.
+            from_end = None in glob.names[:depth]
+            if name and counted and not (from_end and None in glob.names[depth:]):
+                self._names.append((name, depth - len(glob.names) if from_end else depth, counted))
+        self._groups = [name.groups[at] for name, _, counted in self._names for at in counted]
+        self._seen = bytearray(math.prod(group.size for group in self._groups))
+
+    def note(self, keys: Iterable[str]) -> None:
+        """Of keys that match."""
+        if not self._names:
+            return
+        pick = itemgetter(*(place for _, place, _ in self._names))
+        # The keys of one folder most often stand for the same member.
+        for texts in {pick(parts): parts for parts in (key.split("/") for key in keys)}.values():
+            indexes = {0}
+            for name, place, counted in self._names:
+                earlier, indexes = indexes, set()
+                for index, members in itertools.product(earlier, name.members(texts[place])):
+                    combined = index
+                    for at in counted:
+                        combined = combined * name.groups[at].size + members[at]
+                    indexes.add(combined)
+            for index in indexes:
+                self._seen[index] = 1
+
+    def shortfall(self, text: str) -> str | None:
+        """Says which members have no object, if only some have."""
+        missing = self._seen.count(0)
+        if missing in (0, len(self._seen)):
+            return None
+        examples, index = [], -1
+        for _ in range(min(missing, _SHOWN_MEMBERS)):
+            index = self._seen.index(0, index + 1)
+            examples.append(self._shown(index))
+        return (
+            f"no object matches {missing:,} of the {len(self._seen):,} members of the braces in "
+            f"{shown(text)}: {', '.join(examples)}{', ...' if missing > len(examples) else ''}"
+        )
+
+    def _shown(self, index: int) -> str:
+        members: list[str] = []
+        for group in reversed(self._groups):
+            index, at = divmod(index, group.size)
+            members.insert(0, shown(group.member(at)))
+        return " with ".join(members)
 
 
-def _parts(text: str, pattern: str) -> list[list[_Group] | None]:
-    tokens = _TOKEN.findall(text)
+def _parts(text: str, pattern: str) -> list[list[Group] | None]:
+    tokens = tuple(_TOKEN.findall(text))
     if any(token.startswith("**") for token in tokens[1:]):
         raise InvalidRequestError(
             f"{shown(pattern)} has ** within a name: write folder/**/*.jpg to go through "
@@ -113,29 +216,8 @@ def _parts(text: str, pattern: str) -> list[list[_Group] | None]:
         )
     if tokens and tokens[0].startswith("**"):
         # gsutil's **.jpg means **/*.jpg.
-        return [None, _groups(["*", *tokens[1:]])] if tokens[1:] else [None]
-    return [_groups(tokens)]
-
-
-def _groups(tokens: list[str]) -> list[_Group]:
-    """Braces that hold no comma, are unmatched or hold other braces are ordinary characters."""
-    groups: list[_Group] = []
-    done, opened = 0, None
-    for index, token in enumerate(tokens):
-        if token == "{":
-            opened = index
-        elif token == "}" and opened is not None:
-            choices: _Group = [[]]
-            for inner in tokens[opened + 1 : index]:
-                if inner == ",":
-                    choices.append([])
-                else:
-                    choices[-1].append(inner)
-            if len(choices) > 1:
-                groups += [[tokens[done:opened]], choices]
-                done = index + 1
-            opened = None
-    return [*groups, [tokens[done:]]]
+        return [None, groups_of(("*", *tokens[1:]))] if tokens[1:] else [None]
+    return [groups_of(tokens)]
 
 
 def _literal(token: str) -> str:
@@ -145,7 +227,26 @@ def _literal(token: str) -> str:
     return token if len(token) == 1 and token not in "*?" else ""
 
 
-def _for_fnmatch(token: str) -> str:
-    if token == "[":
-        return "[[]"
-    return f"[!{token[2:]}" if token.startswith("[^") else token
+def _expression(groups: list[Group], choices: list[Tokens]) -> re.Pattern[str]:
+    """It captures the number in each range."""
+    between_stars = [""]
+    for group, tokens in zip(groups, choices, strict=True):
+        if group.numbers is not None:
+            between_stars[-1] += f"({''.join(tokens)})"
+            continue
+        for token in tokens:
+            if token == "*":
+                between_stars.append("")
+            else:
+                between_stars[-1] += _one_character(token)
+    first, *rest = between_stars
+    # It never goes back over a star, so no name can make it slow.
+    middle = "".join(f"(?>.*?{text})" for text in rest[:-1])
+    return re.compile(first + middle + (f".*{rest[-1]}" if rest else ""), re.DOTALL)
+
+
+def _one_character(token: str) -> str:
+    if literal := _literal(token):
+        return re.escape(literal)
+    # Without the anchor at its end.
+    return fnmatch.translate(f"[!{token[2:]}" if token.startswith("[^") else token)[:-2]

@@ -11,9 +11,9 @@ from contextlib import closing
 import tensorflow as tf
 
 from cacheproxy._client.client import Client
-from cacheproxy._protocol.errors import InvalidRequestError, NotFoundError
-from cacheproxy._protocol.globs import is_glob
-from cacheproxy._protocol.urls import parse_url, shown
+from cacheproxy._client.listing import is_read_as_glob
+from cacheproxy._protocol.errors import InvalidRequestError
+from cacheproxy._protocol.urls import parse_url
 from cacheproxy.tensorflow._base import Pipeline, connected
 from cacheproxy.tensorflow._epochs import Epochs, Pass, shard_of
 from cacheproxy.tensorflow._framing import COMPRESSIONS, framed_records
@@ -82,11 +82,9 @@ def _expand(client: Client, pattern: str) -> list[str]:
             f"filenames holds a {type(pattern).__name__}: pass URLs or globs as plain strings, "
             "with shuffle=True in place of list_files"
         )
-    if not is_glob(pattern) and not pattern.endswith("/"):
-        return [str(parse_url(pattern))]
-    if urls := client.list(pattern):
-        return urls
-    raise NotFoundError(f"no object matches {shown(pattern)}: check it with `cacheproxy ls`")
+    if pattern.endswith("/") or is_read_as_glob(client, pattern):
+        return client.list(pattern, strict=True)
+    return [str(parse_url(pattern))]
 
 
 class _Reader:

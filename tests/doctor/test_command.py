@@ -146,6 +146,12 @@ def test_what_cannot_be_read_is_explained_and_keys_stay_text(doctor, bucket):
     assert "\x1b" not in text
 
 
+def test_a_pattern_that_finds_too_little_is_explained(doctor, bucket):
+    bucket.put("s-1", b"1")
+    code, text = doctor("s3://data/s-{1..2}", "s3://data/*.tar", text=True)
+    assert (code, "1 of the 2 members" in text, "read as a glob" in text) == (1, True, True)
+
+
 @pytest.mark.parametrize("urls", [["data/train"], ["s3://a/", "s3://b/", "s3://c/"]])
 def test_bad_urls_are_bad_usage(urls, capsys):
     assert main(["doctor", *urls]) == 2

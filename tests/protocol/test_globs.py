@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cacheproxy._protocol.errors import InvalidRequestError, LimitExceededError
-from cacheproxy._protocol.globs import Glob, escape, is_glob
+from cacheproxy._protocol.globs import Glob, Members, escape, is_glob
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,14 @@ from cacheproxy._protocol.globs import Glob, escape, is_glob
         ("*.{jpg,png}", ["a.jpg", "a.png"], ["a.gif", "a.{jpg,png}"]),
         ("{a,b*}/x{,[,]}", ["a/x", "bc/x,"], ["ab/x"]),
         ("{a}*{b,", ["{a}x{b,"], ["ax{b,"]),
+        ("s-{08..11}", ["s-08", "s-10", "s-11"], ["s-8", "s-07", "s-12", "s-010", "s-{08..11}"]),
+        ("{11..8}", ["8", "11"], ["08", "7"]),
+        ("{1..010}", ["001", "010"], ["1", "10"]),
+        ("{00..10..5}{a..c}", ["00a", "05b", "10c"], ["01a", "5a", "00d"]),
+        ("{9..2..3}", ["9", "6", "3"], ["2", "5"]),
+        ("{-1..1}", ["-1", "0", "1"], ["2"]),
+        ("*{1..20}*x", ["a20bx", "301x"], ["0x"]),
+        ("{1..b}*", ["{1..b}"], ["1"]),
         ("[{]a,b}*", ["{a,b}"], ["a"]),
     ],
 )
@@ -34,8 +42,39 @@ def test_what_a_pattern_matches(pattern, matching, other):
     assert [key for key in matching + other if glob.matches(key)] == matching
 
 
-def test_braces_alone_make_no_glob():
-    assert [is_glob(text) for text in ["a*", "a?", "a[b]", "{a,b}", "a"]] == [1, 1, 1, 0, 0]
+def test_braces_make_a_glob_if_they_hold_a_list_or_a_range():
+    assert all(map(is_glob, ["a*", "a?", "a[b]", "{a,b}", "{1..3}", "{a..f..2}"]))
+    assert not any(map(is_glob, ["a", "{a}", "{a/,b}", "{1..}", "{3f2a-b1}"]))
+
+
+@given(st.integers(0, 1200), st.integers(0, 1200), st.integers(0, 5))
+def test_a_range_matches_exactly_its_members(first, last, width):
+    ends = [str(end).zfill(width) for end in (first, last)]
+    padded = max(map(len, ends)) if any(len(end) > 1 and end[0] == "0" for end in ends) else 0
+    members = {str(n).zfill(padded) for n in range(min(first, last), max(first, last) + 1)}
+    glob = Glob("{{{}..{}}}".format(*ends))
+    keys = {str(n).zfill(digits) for n in range(1300) for digits in range(1, 6)}
+    assert set(filter(glob.matches, keys)) == members
+
+
+@pytest.mark.parametrize(
+    ("pattern", "keys", "ending"),
+    [
+        ("s-{08..11}", ["s-08", "s-11"], "2 of the 4 members of the braces in 'it': '09', '10'"),
+        ("{0..999999}", ["1"], "'0', '2', '3', ..."),
+        ("{a,b}/{0..1}", ["a/0", "a/1", "b/0"], ": 'b' with '1'"),
+        ("{a,b}/*.{jpg,png}", ["a/1.jpg"], ": 'b'"),
+        ("**/*-{1..2}.tar", ["x/y/a-1.tar"], ": '2'"),
+        ("*.{jpg,png}", ["a.jpg"], None),
+        ("{9..10}*", ["9.a", "10.a"], None),
+        ("{a,ab,a}*", ["ab"], None),
+    ],
+)
+def test_which_members_of_the_braces_are_missed(pattern, keys, ending):
+    members = Members(Glob(pattern))
+    members.note(keys)
+    shortfall = members.shortfall("it")
+    assert shortfall is None if ending is None else shortfall.endswith(ending)
 
 
 def test_an_unclear_or_huge_pattern_is_refused():
@@ -43,6 +82,9 @@ def test_an_unclear_or_huge_pattern_is_refused():
         Glob("a**b")
     with pytest.raises(LimitExceededError, match="256"):
         Glob("{a,b}" * 200 + "*")
+    for pattern in ("{0..1000000}", "{0..1000}/{0..999}", f"{{0..{'9' * 1000}}}"):
+        with pytest.raises(LimitExceededError, match="1,000,000"):
+            Glob(pattern)
 
 
 @pytest.mark.parametrize(

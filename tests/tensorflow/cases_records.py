@@ -85,6 +85,13 @@ def test_damage_is_an_error_and_never_a_short_epoch(put_parts, bucket, damage, m
         read(cptf.TFRecordDataset("s3://data/bad"))
 
 
+def test_a_range_names_the_files_and_each_must_exist(put_parts):
+    put_parts([[b"a"], [b"b"], [b"c"]])
+    assert read(cptf.TFRecordDataset("s3://data/set/part-{1..2}")) == [b"b", b"c"]
+    with pytest.raises(NotFoundError, match="1 of the 3 members"):
+        cptf.TFRecordDataset("s3://data/set/part-{1..3}")
+
+
 def test_bad_arguments_are_refused_at_once(daemon):
     with pytest.raises(NotFoundError, match="no object matches"):
         cptf.TFRecordDataset(GLOB)

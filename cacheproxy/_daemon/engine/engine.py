@@ -18,6 +18,7 @@ from cacheproxy._daemon.engine.jobs import Jobs
 from cacheproxy._daemon.engine.listings import Listings, Sweeps
 from cacheproxy._daemon.engine.manifest import Lease
 from cacheproxy._daemon.engine.memory import MemoryBudget
+from cacheproxy._daemon.engine.patterns import Cached, Pattern, read_pattern
 from cacheproxy._daemon.engine.prefetch import Prefetcher
 from cacheproxy._daemon.engine.read import Read
 from cacheproxy._daemon.engine.reads import Reads
@@ -40,7 +41,6 @@ from cacheproxy._protocol.ranges import ByteRange
 from cacheproxy._protocol.urls import ObjectUrl
 
 _TICK_S = 1.0
-_OBJECTS_A_TURN = 256
 
 
 class Engine:
@@ -118,21 +118,20 @@ class Engine:
         """Refresh or invalidate by a listing that was made elsewhere."""
         await self._listings.learn(prefix, objects, asked_at)
 
-    async def evict(self, prefix: ObjectUrl) -> tuple[int, int]:
-        """Drop what is cached under a prefix, and say how many objects and bytes that was."""
+    async def evict(self, url: ObjectUrl, *, may_glob: bool = True) -> tuple[int, int]:
+        """Drop what is cached of a prefix or glob, and say how many objects and bytes that was."""
         await self.recovery.loaded.wait()
         # What has just been read may still be on its way to the disk, and counts too.
         await self.cache.settle()
-        text, objects, size = str(prefix), 0, 0
-        self._listings.forget(text)
-        for count, url in enumerate([*self._versions.questions, *self.cache.objects], 1):
-            if url.startswith(text):
-                if (cached := self.cache.objects.get(url)) and cached.has_blocks:
-                    objects += 1
-                    size += sum(block.length for block in cached.blocks())
-                self._versions.forget(url)
-            if count % _OBJECTS_A_TURN == 0:
-                await asyncio.sleep(0)
+        known = Cached([*self._versions.questions, *self.cache.objects], url)
+        pattern = await read_pattern(url, known) if may_glob else Pattern(url)
+        self._listings.forget(str(pattern.prefix))
+        objects = size = 0
+        async for text in known.matches(pattern):
+            if (cached := self.cache.objects.get(text)) and cached.has_blocks:
+                objects += 1
+                size += sum(block.length for block in cached.blocks())
+            self._versions.forget(text)
         await self.cache.settle()
         return objects, size
 

@@ -46,17 +46,25 @@ class PageSource(Protocol):
     ) -> Awaitable[ListPage]: ...
 
 
-async def walk(list_page: PageSource, pattern: ObjectUrl, *, glob: bool) -> Batches:
-    """Batches that are never empty. Close the generator to stop early."""
-    bucket = _Bucket(list_page, pattern)
-    if glob:
-        batches = _GlobWalk(bucket, Glob(pattern.key)).under("", 0, MAX_LISTINGS)
+async def walk(list_page: PageSource, prefix: ObjectUrl, *, glob: Glob | None) -> Batches:
+    """Batches that are never empty: the glob's matches in the bucket, or else all under ``prefix``.
+
+    Close the generator to stop early.
+    """
+    bucket = _Bucket(list_page, prefix)
+    if glob is not None:
+        batches = _GlobWalk(bucket, glob).under("", 0, MAX_LISTINGS)
     else:
-        batches = _PrefixWalk(bucket, pattern.key, MAX_LISTINGS).batches()
+        batches = _PrefixWalk(bucket, prefix.key, MAX_LISTINGS).batches()
     async with aclosing(batches):
         async for batch in batches:
             if batch:
                 yield batch
+
+
+async def first_key(list_page: PageSource, prefix: ObjectUrl) -> str | None:
+    page = await _Bucket(list_page, prefix).first_page(prefix.key, "", "")
+    return page.objects[0].key if page.objects else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,7 +60,8 @@ class Listing:
         return ListPage(objects, folders, None if index is None else str(index))
 
     def walk(self, pattern):
-        return walk(self.list_page, ObjectUrl("s3", "data", pattern), glob=is_glob(pattern))
+        glob = Glob(pattern) if is_glob(pattern) else None
+        return walk(self.list_page, ObjectUrl("s3", "data", pattern), glob=glob)
 
     async def check(self, pattern):
         batches = [batch async for batch in self.walk(pattern)]
@@ -137,6 +138,7 @@ async def test_tiny_folders_do_not_cost_a_request_each(keys, pattern, most_reque
         ("d/0000[12]/00007.*", ["d/0000", "d/00001/00007.", "d/00002/00007."]),
         ("d/{00001,00003}/0001*", ["d/00001/0001", "d/00003/0001"]),
         ("d/00001/000[1]*.{jpg,png}", ["d/00001/0001"]),
+        ("d/00001/{00010..00012}.jpg", ["d/00001/0001"]),
         ("e/**/*.jpg", ["e/"]),
     ],
 )
@@ -144,6 +146,11 @@ async def test_a_glob_lists_only_what_it_has_to(pattern, prefixes):
     listing = Listing(tree(5, 500))
     await listing.check(pattern)
     assert listing.prefixes == prefixes
+
+
+async def test_a_long_range_costs_only_the_pages_of_its_members():
+    listing = Listing((f"s-{n:06}.tar" for n in range(120_000)), page_size=1000)
+    assert await listing.check("s-{000000..099999}.tar") == 100
 
 
 async def test_a_glob_goes_through_large_folders_in_parallel_without_listing_them():
@@ -183,4 +190,4 @@ async def test_keys_out_of_order_are_refused():
         return ListPage([ListedObject("b", INFO), ListedObject("a", INFO)], [], None)
 
     with pytest.raises(OriginRefusedError, match="out of order"):
-        await anext(walk(list_page, ObjectUrl("s3", "data", ""), glob=False))
+        await anext(walk(list_page, ObjectUrl("s3", "data", ""), glob=None))

@@ -58,6 +58,7 @@ _MAX_OPENS_AHEAD = 2048
 
 class _Eviction(msgspec.Struct, forbid_unknown_fields=True):
     prefix: str
+    glob: bool = True
 
 
 _EVICTION = Schema(_Eviction, list[str], '{"prefix": "s3://bucket/folder/"}')
@@ -178,7 +179,8 @@ class NativeFront:
 
     async def _evict(self, request: web.BaseRequest) -> dict[str, int]:
         fields = await read_fields(request, self._context.bodies, _EVICTION)
-        objects, size = await self._context.engine.evict(parse_prefix(fields.prefix))
+        url = parse_prefix(fields.prefix)
+        objects, size = await self._context.engine.evict(url, may_glob=fields.glob)
         return {"objects": objects, "bytes": size}
 
     async def _status(self, request: web.BaseRequest) -> object:

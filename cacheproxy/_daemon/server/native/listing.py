@@ -3,17 +3,18 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 from aiohttp import web
 
 from cacheproxy._daemon.engine.engine import Engine
-from cacheproxy._daemon.engine.walk import walk
+from cacheproxy._daemon.engine.patterns import Listed
 from cacheproxy._daemon.objects import ListedObject
 from cacheproxy._daemon.server.native.requests import query_of
 from cacheproxy._daemon.server.reply import Reply
 from cacheproxy._protocol.errors import CacheProxyError, InvalidRequestError, error_to_json
-from cacheproxy._protocol.globs import is_glob
+from cacheproxy._protocol.globs import has_wildcard
 from cacheproxy._protocol.urls import ObjectUrl, parse_prefix, shown
 
 _Lines = list[dict[str, Any]]
@@ -23,9 +24,15 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 async def answer_listing(
     request: web.BaseRequest, engine: Engine, lines: str
 ) -> web.StreamResponse:
-    async with aclosing(_pages(request, engine)) as pages:
+    url, may_glob, delimiter = _read_query(request)
+    listed = Listed(engine.list_page, url)
+    pages = _one_level(engine, url, delimiter) if delimiter else _all_objects(listed, may_glob)
+    async with aclosing(pages):
         page = await anext(pages, None)
-        with Reply(request, 200, lines + "Content-Type: application/x-ndjson\r\n", None) as reply:
+        lines += "Content-Type: application/x-ndjson\r\n"
+        if listed.pattern.glob is not None:
+            lines += f"X-Cacheproxy-Glob-Folder: {quote(str(listed.pattern.prefix), ':/')}\r\n"
+        with Reply(request, 200, lines, None) as reply:
             last: dict[str, Any] = {"end": True}
             try:
                 while page is not None:
@@ -34,34 +41,32 @@ async def answer_listing(
                     page = await anext(pages, None)
             except CacheProxyError as error:
                 last = {"error": error_to_json(error)}
+            if listed.shortfall is not None:
+                last["shortfall"] = listed.shortfall
             reply.add(_encode_lines([last]))
             return await reply.finish()
 
 
-def _pages(request: web.BaseRequest, engine: Engine) -> AsyncGenerator[_Lines]:
+def _read_query(request: web.BaseRequest) -> tuple[ObjectUrl, bool, str]:
     query = query_of(request, "url", "glob", "delimiter")
     if "url" not in query:
         raise InvalidRequestError("say what to list: add ?url=s3://bucket/prefix, percent-encoded")
-    pattern = parse_prefix(query["url"])
-    may_glob = query.get("glob", "true")
-    if may_glob not in ("true", "false"):
-        raise InvalidRequestError(f"glob={shown(may_glob)} is not a choice: use true or false")
-    glob = may_glob == "true" and is_glob(pattern.key)
-    delimiter = query.get("delimiter")
-    if not delimiter:
-        return _all_objects(engine, pattern, glob=glob)
-    if glob:
+    url, glob = parse_prefix(query["url"]), query.get("glob", "true")
+    if glob not in ("true", "false"):
+        raise InvalidRequestError(f"glob={shown(glob)} is not a choice: use true or false")
+    may_glob, delimiter = glob == "true", query.get("delimiter", "")
+    if delimiter and may_glob and has_wildcard(url.key):
         raise InvalidRequestError(
             "a glob takes no delimiter: drop it, or add glob=false if the prefix is literal"
         )
-    return _one_level(engine, pattern, delimiter)
+    return url, may_glob, delimiter
 
 
-async def _all_objects(engine: Engine, pattern: ObjectUrl, *, glob: bool) -> AsyncGenerator[_Lines]:
-    root = str(pattern._replace(key=""))
-    async with aclosing(walk(engine.list_page, pattern, glob=glob)) as pages:
-        async for page in pages:
-            yield [_object_line(root, listed) for listed in page]
+async def _all_objects(listed: Listed, may_glob: bool) -> AsyncGenerator[_Lines]:
+    root = str(listed.pattern.prefix._replace(key=""))
+    async with aclosing(listed.batches(may_glob=may_glob)) as batches:
+        async for batch in batches:
+            yield [_object_line(root, each) for each in batch]
 
 
 async def _one_level(engine: Engine, prefix: ObjectUrl, delimiter: str) -> AsyncGenerator[_Lines]:
