@@ -14,10 +14,8 @@ from cacheproxy._client.direct import Direct
 from cacheproxy._client.direct_blocks import DirectBlocks
 from cacheproxy._client.objects import ObjectInfo, RemoteObject
 from cacheproxy._protocol.errors import InvalidRequestError
-from cacheproxy._protocol.ranges import ByteRange
+from cacheproxy._protocol.ranges import OPENING_BYTES, ByteRange
 
-# Opening fetches this much, so that a typical sample costs one request in all.
-_HEAD_BYTES = 256 * 2**10
 # The least that a request fetches. It costs little more than a single byte does.
 _BUFFER_BYTES = 32 * 2**10
 _MAX_READ_AHEAD_BYTES = 4 * 2**20
@@ -139,7 +137,7 @@ class ObjectFile(io.BufferedReader):
     info: ObjectInfo
 
     def __init__(self, remote: RemoteObject, direct: Direct) -> None:
-        self.info, head = remote.read_head(_HEAD_BYTES)
+        self.info, head = remote.read_head(OPENING_BYTES)
         super().__init__(_PinnedReader(remote, direct, self.info, head), _BUFFER_BYTES)
 
 

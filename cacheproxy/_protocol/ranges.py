@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from cacheproxy._protocol.errors import RangeNotSatisfiableError
 
+# The client asks for this much of a file that it opens, so that a typical sample costs one request.
+OPENING_BYTES = 256 * 2**10
+
 _SINGLE_RANGE = re.compile(r"bytes=[ \t]*([0-9]{0,30})-([0-9]{0,30})[ \t]*", re.IGNORECASE)
 
 

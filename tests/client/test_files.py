@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cacheproxy import InvalidRequestError, NotFoundError, ObjectChangedError
+from cacheproxy import Client, InvalidRequestError, NotFoundError, ObjectChangedError
+from cacheproxy._demo.bucket import Synthetic
 
 MIB = 2**20
 
@@ -42,6 +43,46 @@ def test_a_small_file_costs_one_request(relayed, relay, put):
     with relayed.open(url) as file:
         assert file.read(16) + file.read() == body
     assert len(relay.requests) == 1
+
+
+@pytest.mark.parametrize("size", [0, 1000, 3 * MIB])
+@pytest.mark.parametrize("checksum", ["crc32c", None])
+def test_a_cold_small_file_costs_the_origin_one_request(client, bucket, store, size, checksum):
+    body = random.Random(size).randbytes(size)
+    bucket.put("a", body, checksum=checksum)
+    with client.open(bucket.url("a", store)) as file:
+        assert file.read() == body
+    assert bucket.count() == 1
+
+
+@pytest.mark.parametrize("server", ["minio", "fake_gcs"])
+def test_so_it_does_on_a_real_server(request, start_daemon, server):
+    origin = request.getfixturevalue(server)
+    name, flag = origin.new_bucket(), "s3" if origin.store == "s3" else "gcs"
+    origin.put(name, "a", b"body")
+    daemon = start_daemon(f"--{flag}-endpoint={origin.endpoint}", signed=origin.store == "s3")
+    with Client(daemon.url) as client, client.open(f"{origin.store}://{name}/a") as file:
+        assert file.read() == b"body"
+    assert daemon.metrics().total("cacheproxy_origin_requests_total") == 1
+    # That one answer has brought the checksum.
+    assert daemon.engine.cache.objects[file.info.url].info.checksums
+
+
+def test_a_cold_file_is_held_against_the_origins_checksum(client, bucket, store):
+    bucket.put("a", bytes(1000))
+    corruption = bucket.inject("corrupt", op="get", times=1)
+    with client.open(bucket.url("a", store)) as file:
+        assert (file.read(), corruption.fired) == (bytes(1000), 1)
+
+
+def test_opening_a_huge_object_does_not_download_it(client, daemon, bucket, store):
+    bucket.put("huge", Synthetic(1024 * MIB, 1), checksum=None)
+    with client.open(bucket.url("huge", store)) as file:
+        file.read(16)
+    daemon.settle()
+    # One block, and what the sockets held when the daemon hung up.
+    assert (bucket.count(), bucket.counts().sent_bytes < 32 * MIB) == (1, True)
+    assert client.evict(bucket.url("huge", store)) == (1, 4 * MIB)
 
 
 def test_small_sequential_reads_share_requests(relayed, relay, put):

@@ -40,6 +40,8 @@ class Want(NamedTuple):
     # All of the object is needed, and it is likely to be small.
     at_once: bool
     terms: Terms
+    # Only its start is needed, but that is likely to be all of it.
+    may_be_all: bool = False
 
 
 class Found(NamedTuple):
@@ -244,7 +246,9 @@ class Checks:
     ) -> tuple[ObjectInfo, Transfer | None]:
         if want is not None:
             start = want.block * BLOCK_BYTES
-            end = None if want.at_once else start + BLOCK_BYTES
+            # The answer to a range has no checksum, which would cost a small object a second
+            # request. If the object proves large, the answer is dropped after the wanted blocks.
+            end = None if want.at_once or want.may_be_all else start + BLOCK_BYTES
             try:
                 transfer = await Transfer.begin(self._requests, url, start, end)
             except RangeNotSatisfiableError:

@@ -16,7 +16,7 @@ from cacheproxy._daemon.objects import Entry, ObjectInfo
 from cacheproxy._daemon.store.files import DamagedBlockError
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import CacheProxyError, OriginUnavailableError
-from cacheproxy._protocol.ranges import ByteRange
+from cacheproxy._protocol.ranges import OPENING_BYTES, ByteRange
 from cacheproxy._protocol.urls import ObjectUrl
 
 _NO_END = 2**62
@@ -161,8 +161,11 @@ class Reads:
         if start is None:
             return None  # Which block holds the last bytes depends on the size.
         known = self._cache.objects.get(text)
-        at_once = (start, end) == (0, None) and (known is None or known.size <= BLOCK_BYTES)
-        return Want(start // BLOCK_BYTES, at_once, Terms(purpose.need))
+        may_be_small = known is None or known.size <= BLOCK_BYTES
+        at_once = may_be_small and (start, end) == (0, None)
+        # Any other range suggests a large object, of which no more than its blocks may be fetched.
+        may_be_all = may_be_small and (start, end) == (0, OPENING_BYTES)
+        return Want(start // BLOCK_BYTES, at_once, Terms(purpose.need), may_be_all)
 
     async def _find(
         self,
