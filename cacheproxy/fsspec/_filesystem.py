@@ -316,7 +316,7 @@ class CacheProxyFileSystem(AbstractFileSystem):  # type: ignore[misc]
             return _writes.open_writer(self.client, url, wanted)
         # A bad value fails now, before the transaction has stored other files.
         _writes.headers_of(url, wanted)
-        return StagedFile(partial(_writes.upload, self.client, url, wanted), autocommit=False)
+        return StagedFile(url, partial(_writes.upload, self.client, url, wanted), autocommit=False)
 
     def _open_to_append(self, url: str, wanted: WriteOptions, autocommit: bool) -> StagedFile:
         if wanted.if_match is not None or not wanted.overwrite:
@@ -330,7 +330,7 @@ class CacheProxyFileSystem(AbstractFileSystem):  # type: ignore[misc]
         with suppress(NotFoundError):
             size = self.client.stat(url, fresh=True).size
         store = partial(_writes.append, self.client, url, wanted)
-        return StagedFile(store, autocommit=autocommit, start=size)
+        return StagedFile(url, store, autocommit=autocommit, start=size)
 
 
 def _directory(name: str) -> _Info:

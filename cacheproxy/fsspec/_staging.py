@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import BinaryIO
 
 from cacheproxy._protocol.errors import AccessDeniedError
+from cacheproxy._protocol.urls import shown
 
 log = logging.getLogger("cacheproxy")
 
@@ -20,8 +21,14 @@ class StagedFile(io.BufferedWriter):
     """
 
     def __init__(
-        self, store: Callable[[BinaryIO], object], *, autocommit: bool, start: int | None = None
+        self,
+        url: str,
+        store: Callable[[BinaryIO], object],
+        *,
+        autocommit: bool,
+        start: int | None = None,
     ) -> None:
+        self._url = url
         self._store = store
         self._autocommit = autocommit
         self._start = start or 0
@@ -44,6 +51,12 @@ class StagedFile(io.BufferedWriter):
         if kind is None:
             self.close()
         else:
+            self.discard()
+
+    def __del__(self) -> None:
+        # Python's own would store the file, and hide a failure to do so.
+        if self._is_pending and self._pid == os.getpid():
+            log.warning("%s was never closed or committed, so it is not stored", shown(self._url))
             self.discard()
 
     def close(self) -> None:

@@ -105,3 +105,10 @@ def test_a_refusal_comes_at_the_open_and_is_logged_in_a_transaction(fs, caplog):
     with pytest.raises(AccessDeniedError), fs.transaction:
         fs.pipe("s3/other/last.ckpt", b"1")
     assert "a file was not stored" in caplog.text
+
+
+def test_a_file_that_is_never_closed_is_reported(fs, bucket, caplog):
+    old = bucket.put("log", b"old")
+    fs.open("s3/data/log", "ab").write(b"1")
+    assert "never closed" in caplog.text
+    assert bucket.get("log") is old
