@@ -6,7 +6,7 @@ import os
 import shlex
 
 from cacheproxy._cli.options import add_all_of_aws_option, add_json_option, add_proxy_option, note
-from cacheproxy._launch.environment import client_variables, gaps
+from cacheproxy._launch.environment import redirect_clients
 from cacheproxy._launch.running import Running
 
 
@@ -26,13 +26,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     daemon = Running.at(args.proxy)
-    variables = client_variables(daemon, os.environ, all_of_aws=args.all_of_aws)
-    for warning in gaps(daemon):
+    redirection = redirect_clients(daemon, os.environ, all_of_aws=args.all_of_aws)
+    for warning in redirection.warnings:
         note(warning)
     if args.json:
-        print(json.dumps(variables, indent=2))
+        print(json.dumps(redirection.variables, indent=2))
     else:
-        for name, value in variables.items():
+        for name, value in redirection.variables.items():
             print(_line(args.format, name, value))
     return 0
 

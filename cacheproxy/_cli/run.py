@@ -6,12 +6,12 @@ import json
 import os
 import shutil
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from cacheproxy._cli.options import add_all_of_aws_option, add_json_option, add_proxy_option, note
 from cacheproxy._launch.activity import Activity, activity_between
 from cacheproxy._launch.command import run_command
-from cacheproxy._launch.environment import apply, client_variables, gaps
+from cacheproxy._launch.environment import apply, redirect_clients
 from cacheproxy._launch.libraries import needing_libraries
 from cacheproxy._launch.running import Running
 from cacheproxy._launch.words import count, duration, size
@@ -53,15 +53,21 @@ def run(args: argparse.Namespace) -> int:
 
     found = ensure_daemon(Wishes(args.proxy, args, os.environ))
     daemon = found.daemon
-    for line in (found.arrival, *found.warnings, *gaps(daemon), _write_rules(daemon)):
-        note(line)
     environment = dict(os.environ)
-    apply(client_variables(daemon, environment, all_of_aws=args.all_of_aws), environment)
-    try:
-        code = run_command(command, environment)
-    except OSError as error:
-        note(f"cannot run {shown(command[0])}: {error.strerror}")
-        return _EXIT_CANNOT_RUN
+    redirection = redirect_clients(
+        daemon, environment, all_of_aws=args.all_of_aws, is_temporary=True
+    )
+    apply(redirection.variables, environment)
+    with ExitStack() as cleanup:
+        if redirection.config_copy is not None:
+            cleanup.callback(redirection.config_copy.unlink, missing_ok=True)
+        for line in (found.arrival, *found.warnings, *redirection.warnings, _write_rules(daemon)):
+            note(line)
+        try:
+            code = run_command(command, environment)
+        except OSError as error:
+            note(f"cannot run {shown(command[0])}: {error.strerror}")
+            return _EXIT_CANNOT_RUN
     # The terminal may have gone with the command, and its exit code matters more.
     with suppress(OSError):
         _summarise(daemon, as_json=args.json)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable
 
 from cacheproxy._client.client import Client
-from cacheproxy._launch.environment import apply, client_variables, gaps
+from cacheproxy._launch.environment import Redirection, apply, redirect_clients
 from cacheproxy._launch.libraries import needing_libraries
 
 log = logging.getLogger("cacheproxy")
@@ -42,11 +42,13 @@ def start(url: str | None = None, *, set_environment: bool = True, **settings: V
     with _one_at_a_time:
         wishes = Wishes(url, flags_from_keywords(settings), os.environ)
         found = ensure_daemon(wishes)
-        if set_environment:
-            apply(client_variables(found.daemon, os.environ), os.environ)
+        redirection = (
+            redirect_clients(found.daemon, os.environ) if set_environment else Redirection()
+        )
+        apply(redirection.variables, os.environ)
     if found.started:
         log.info("%s", found.arrival)
-    for warning in (*found.warnings, *(gaps(found.daemon) if set_environment else ())):
+    for warning in (*found.warnings, *redirection.warnings):
         log.warning("cacheproxy: %s", warning)
     if not found.daemon.writable:
         log.warning(

@@ -3,20 +3,36 @@
 import os
 import re
 from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from cacheproxy._client.address import URL_VARIABLE
 from cacheproxy._client.tokens import find_token
+from cacheproxy._launch.profiles import ProfileStores
 from cacheproxy._launch.running import Running
 from cacheproxy._protocol.access import DEFAULT_IDENTITY
+from cacheproxy._protocol.aws_profiles import (
+    CONFIG_VARIABLE,
+    ENDPOINT_VARIABLES,
+    IGNORE_VARIABLE,
+    ORIGINAL_CONFIG_VARIABLE,
+    config_path,
+    names_a_copy,
+)
+from cacheproxy._protocol.endpoints import is_same_store, shown_endpoint
+from cacheproxy._protocol.errors import ConflictError
+from cacheproxy._protocol.urls import shown
 
 # None removes the variable.
 Variables = dict[str, str | None]
 
 # Says which daemon the variables are for, so that they are never taken for the name of an origin.
 _MARK = "CACHEPROXY_POINTED_AT"
-_ORIGINS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST")
+# Says that the user's own variables, which ours have replaced, outranked the AWS profiles.
+_OUTRANKED = "CACHEPROXY_AWS_PROFILES_OUTRANKED"
+_ORIGINS = (*ENDPOINT_VARIABLES, "STORAGE_EMULATOR_HOST")
 # S3 clients will not send a request unsigned, though the daemon signs with its own credentials.
 _PLACEHOLDER = "cacheproxy"
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
@@ -30,32 +46,41 @@ _CREDENTIAL_SOURCES = (
 )
 
 
-def client_variables(
-    daemon: Running, environment: Mapping[str, str], *, all_of_aws: bool | None = None
-) -> Variables:
-    """What to change in ``environment``. Doing so twice changes nothing more.
+@dataclass
+class Redirection:
+    """What to change in an environment. Doing so twice changes nothing more."""
+
+    variables: Variables = field(default_factory=dict)
+    # About the clients that the variables do not bring to the daemon.
+    warnings: list[str] = field(default_factory=list)
+    # The copy of the AWS config, if one was needed.
+    config_copy: Path | None = None
+
+
+def redirect_clients(
+    daemon: Running,
+    environment: Mapping[str, str],
+    *,
+    all_of_aws: bool | None = None,
+    is_temporary: bool = False,
+) -> Redirection:
+    """If it ``is_temporary``, the caller removes the copy of the AWS config.
 
     ``all_of_aws`` also sets ``AWS_ENDPOINT_URL``, which sends STS, SQS and the rest here too. By
     default it is set only where s3torchconnector, which reads nothing else, is installed.
     """
-    variables: Variables = {URL_VARIABLE: daemon.url, _MARK: _mark_of(daemon)}
+    s3, gcs = daemon.front("s3"), daemon.front("gcs")
+    redirection = Redirection()
+    if s3 is not None:
+        redirection = _redirect_s3(daemon, s3, environment, all_of_aws, is_temporary)
+    redirection.warnings += _gaps(daemon)
+    variables = redirection.variables = {
+        URL_VARIABLE: daemon.url,
+        _MARK: _mark_of(daemon),
+        **redirection.variables,
+    }
     if daemon.token is not None:
         variables["CACHEPROXY_TOKEN"] = daemon.token
-    s3, gcs = daemon.front("s3"), daemon.front("gcs")
-    if s3 is not None:
-        variables["AWS_ENDPOINT_URL_S3"] = variables["S3_ENDPOINT"] = s3
-        if PathFinder.find_spec("s3torchconnector") if all_of_aws is None else all_of_aws:
-            variables["AWS_ENDPOINT_URL"] = s3
-        if s3.startswith("http://"):
-            variables["AWS_ALLOW_HTTP"] = "true"
-        if environment.get("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "").lower() == "true":
-            variables["AWS_IGNORE_CONFIGURED_ENDPOINT_URLS"] = "false"
-        variables |= _s3_keys(daemon, environment)
-        if daemon.origin("s3") in _endpoints(
-            environment, "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"
-        ):
-            # We overwrite the name of the origin, which the next daemon must still know.
-            variables["CACHEPROXY_S3_ENDPOINT"] = daemon.origin("s3")
     if gcs is not None:
         for name in ("STORAGE_EMULATOR_HOST", "CLOUD_STORAGE_EMULATOR_ENDPOINT", "GOOGLE_BASE_URL"):
             variables[name] = gcs
@@ -73,11 +98,90 @@ def client_variables(
     if hosts:
         # Some clients read one spelling, and some the other.
         variables["NO_PROXY"] = variables["no_proxy"] = _no_proxy(environment, hosts)
-    return variables
+    return redirection
 
 
-def gaps(daemon: Running) -> list[str]:
-    """Warnings about the clients that the variables cannot bring to the daemon."""
+def _redirect_s3(
+    daemon: Running,
+    front: str,
+    environment: Mapping[str, str],
+    all_of_aws: bool | None,
+    is_temporary: bool,
+) -> Redirection:
+    """By the variable, unless that would also take a profile of another store to the daemon."""
+    # We turn a "true" off, after which the profiles' endpoints would count.
+    is_ignored = environment.get(IGNORE_VARIABLE, "").lower() == "true"
+    heeding = {IGNORE_VARIABLE: "false"} if is_ignored else {}
+    stores = ProfileStores({**environment, **heeding}, daemon.origin("s3"), front)
+    is_outranked = is_ignored or _outranks_profiles(environment)
+    if is_outranked or not stores.elsewhere:
+        redirection = _by_variable(daemon, front, environment, all_of_aws)
+        if stores.elsewhere:
+            redirection.variables[_OUTRANKED] = "true"
+        if stores.on_aws and not is_outranked:
+            redirection.warnings.append(
+                f"these AWS profiles name no store, and go to {daemon.origin('s3')} in place of "
+                f"AWS: {', '.join(map(shown, stores.on_aws))}. To keep one on AWS, give it an "
+                "endpoint_url"
+            )
+    elif all_of_aws:
+        raise ConflictError(
+            f"--all-of-aws would send the AWS profile {shown(next(iter(stores.elsewhere)))}, "
+            f"which names another store, to {daemon.origin('s3')}: leave the flag out, or set "
+            f"{CONFIG_VARIABLE} to a config without that profile"
+        )
+    else:
+        redirection = _by_config(daemon, stores, environment, is_temporary)
+    redirection.variables |= {"S3_ENDPOINT": front, **heeding}
+    if front.startswith("http://"):
+        redirection.variables["AWS_ALLOW_HTTP"] = "true"
+    return redirection
+
+
+def _by_variable(
+    daemon: Running, front: str, environment: Mapping[str, str], all_of_aws: bool | None
+) -> Redirection:
+    origin, own = daemon.origin("s3"), without_ours(environment)
+    variables: Variables = {"AWS_ENDPOINT_URL_S3": front, **_s3_keys(daemon, environment)}
+    if PathFinder.find_spec("s3torchconnector") if all_of_aws is None else all_of_aws:
+        variables["AWS_ENDPOINT_URL"] = front
+    if origin in _endpoints(environment, *ENDPOINT_VARIABLES):
+        # We overwrite the name of the origin, which the next daemon must still know.
+        variables["CACHEPROXY_S3_ENDPOINT"] = origin
+    if names_a_copy(environment):
+        variables[CONFIG_VARIABLE] = own[CONFIG_VARIABLE]
+    name = next(filter(own.get, ENDPOINT_VARIABLES), None)
+    if name is None or any(is_same_store(own[name], url) for url in (origin, front)):
+        return Redirection(variables)
+    warning = f"{name} is {shown_endpoint(own[name])}, but S3 clients will now reach {origin}"
+    return Redirection(variables, [warning])
+
+
+def _by_config(
+    daemon: Running, stores: ProfileStores, environment: Mapping[str, str], is_temporary: bool
+) -> Redirection:
+    copy = stores.redirect(is_temporary=is_temporary)
+    stale = (*ENDPOINT_VARIABLES, _OUTRANKED)
+    variables: Variables = {name: None for name in stale if name in environment}
+    variables[CONFIG_VARIABLE] = str(copy)
+    variables[ORIGINAL_CONFIG_VARIABLE] = os.path.abspath(config_path(environment))
+    if stores.redirects_chosen:
+        variables |= _s3_keys(daemon, environment)
+    warning = (
+        f"these AWS profiles go to their own store, uncached: {stores.uncached()}. "
+        "AWS_ENDPOINT_URL_S3 would outrank them and is not set, so clients that take no endpoint "
+        "from a profile, such as obstore, go past the daemon too unless they are given $S3_ENDPOINT"
+    )
+    return Redirection(variables, [warning], copy)
+
+
+def _outranks_profiles(environment: Mapping[str, str]) -> bool:
+    """Whether the profiles' endpoints would count for nothing without us as well."""
+    was_noted = _OUTRANKED in environment and "AWS_ENDPOINT_URL_S3" in environment
+    return was_noted or any(map(without_ours(environment).get, ENDPOINT_VARIABLES))
+
+
+def _gaps(daemon: Running) -> list[str]:
     warnings = [
         f"the daemon has no {name} port within reach (--{front}-listen), so {name} clients will "
         "go past it"
@@ -108,14 +212,17 @@ def marked_urls(environment: Mapping[str, str]) -> list[str]:
 
 
 def without_ours(environment: Mapping[str, str]) -> dict[str, str]:
-    """Without the endpoints and keys that we set, which no daemon may take for its own."""
+    """Without the endpoints, keys and config that we set, which no daemon may take for its own."""
     has_placeholders = environment.get("AWS_ACCESS_KEY_ID") == _PLACEHOLDER
     urls = marked_urls(environment)
-    return {
+    own = {
         name: value
         for name, value in environment.items()
         if not (has_placeholders and name in _KEYS) and not (name in _ORIGINS and value in urls)
     }
+    if names_a_copy(environment):
+        own[CONFIG_VARIABLE] = config_path(environment)
+    return own
 
 
 def _mark_of(daemon: Running) -> str:

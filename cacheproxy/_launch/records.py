@@ -18,7 +18,7 @@ class Records:
 
     def __init__(self, url: str) -> None:
         name = hashlib.sha256(os.fsencode(url)).hexdigest()[:12]
-        folder = _private_folder()
+        folder = private_folder()
         self.log = folder / f"{name}.log"
         self._lock = folder / f"{name}.lock"
 
@@ -47,7 +47,7 @@ class Records:
 
 def note_started(pid: int, arguments: Sequence[str]) -> None:
     """Remember that we started this process, and forget those that have ended."""
-    folder = _private_folder()
+    folder = private_folder()
     for note in folder.glob("*.started"):
         if note.name != _note_name(int(note.name.partition("-")[0])):
             note.unlink(missing_ok=True)
@@ -60,7 +60,7 @@ def arguments_of(pid: int) -> list[str] | None:
     name = _note_name(pid)
     with suppress(FileNotFoundError):
         if name is not None:
-            return os.fsdecode((_private_folder() / name).read_bytes()).split("\0")
+            return os.fsdecode((private_folder() / name).read_bytes()).split("\0")
     return None
 
 
@@ -74,7 +74,7 @@ def _note_name(pid: int) -> str | None:
     return None if state == b"Z" else f"{pid}-{int(fields[18])}.started"
 
 
-def _private_folder() -> Path:
+def private_folder() -> Path:
     """Not in the home folder, which the machines of a cluster often share."""
     runtime = os.environ.get("XDG_RUNTIME_DIR", "")
     is_usable = os.path.isabs(runtime) and os.access(runtime, os.W_OK | os.X_OK)

@@ -8,12 +8,12 @@ import ipaddress
 import os
 import socket
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from yarl import URL
 
 from cacheproxy._daemon.origin.base import OriginSettings
+from cacheproxy._protocol.aws_profiles import ENDPOINT_VARIABLES, AwsProfiles, config_path
 from cacheproxy._protocol.errors import StartupError
 
 
@@ -114,27 +114,20 @@ def _parse(text: str, source: str) -> Endpoint:
 
 def _inherited_s3_endpoints() -> Iterator[tuple[str, str]]:
     """Each endpoint with its source, in the order of the AWS SDKs."""
-    profile, services = aws_config(if_it_has=b"endpoint_url")
-    ignore = os.environ.get("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS") or profile.get(
-        "ignore_configured_endpoint_urls", ""
-    )
-    if str(ignore).lower() == "true":
+    profiles = AwsProfiles(os.environ)
+    if profiles.ignores_endpoints(profiles.chosen):
         return
-    for variable in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"):
+    for variable in ENDPOINT_VARIABLES:
         if text := os.environ.get(variable):
             yield text, variable
-    for section in (services.get("s3"), profile):
-        if isinstance(section, dict) and (text := section.get("endpoint_url")):
-            yield str(text), "endpoint_url in the AWS config file"
+    for text in profiles.s3_endpoints(profiles.chosen):
+        yield text, "endpoint_url in the AWS config or credentials file"
 
 
-def aws_config(if_it_has: bytes = b"") -> tuple[dict[str, Any], dict[str, Any]]:
+def aws_config() -> tuple[dict[str, Any], dict[str, Any]]:
     """The chosen profile and its services section, from the AWS config file."""
-    path = os.path.expanduser(os.path.expandvars(os.getenv("AWS_CONFIG_FILE", "~/.aws/config")))
-    try:
-        if not os.path.isfile(path) or if_it_has not in Path(path).read_bytes().lower():
-            return {}, {}
-    except OSError:
+    path = config_path(os.environ)
+    if not os.path.isfile(path):
         return {}, {}
 
     from botocore.configloader import load_config
