@@ -3,11 +3,27 @@
 import argparse
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from cacheproxy._protocol.urls import printable
 
 # More than a count or a wait needs, and less than would overflow.
 _LARGEST = {int: 10**12, float: 10**6}
+
+
+class StoreOnce(argparse.Action):
+    """For an option that selects data, where to let the last one win would drop the others."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"{option_string} is given twice: give it once, or run a command for each")
+        setattr(namespace, self.dest, values)
 
 
 def add_proxy_option(parser: argparse.ArgumentParser) -> None:

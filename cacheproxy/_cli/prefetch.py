@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
-from cacheproxy._cli.options import add_json_option, add_proxy_option
+from cacheproxy._cli.options import StoreOnce, add_json_option, add_proxy_option
 from cacheproxy._cli.prefetch_progress import Progress, count_of
 from cacheproxy._client.client import Client
 from cacheproxy._client.jobs import Job
@@ -25,6 +25,7 @@ EXIT_DOES_NOT_FIT = 3
 
 _LONGEST_POLL_S = 0.25
 _SHOWN_FAILURES = 10
+_MANIFEST_OPTIONS = ("base", "column", "template", "separator", "url_decode")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,16 +40,38 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE_OR_URL",
-        help="text, CSV, TSV, JSON or JSON Lines, gzipped or not; - is standard input; repeatable",
+        help="text, CSV, TSV, JSON, JSON Lines, Parquet or an S3 Inventory, gzipped or not; - is "
+        "standard input; repeatable",
     )
-    add("--base", metavar="URL", help="the folder of relative paths (default: the manifest's own)")
+    add(
+        "--base",
+        action=StoreOnce,
+        metavar="URL",
+        help="the folder of relative paths (default: the manifest's own)",
+    )
     add(
         "--column",
         action="append",
         metavar="NAME",
         help="the path column, by name or by position from 1 (default: found); repeatable",
     )
-    add("--separator", metavar="CHAR", help="a character, tab, space or none (default: found)")
+    add(
+        "--template",
+        action="append",
+        metavar="TEXT",
+        help="in place of --column, a path made of columns, such as 'train/{id}.png'; repeatable",
+    )
+    add(
+        "--separator",
+        action=StoreOnce,
+        metavar="CHAR",
+        help="a character, tab, space or none (default: found)",
+    )
+    add(
+        "--url-decode",
+        action=argparse.BooleanOptionalAction,
+        help="take %%20 and + in a manifest's paths as escapes (default: only in an S3 Inventory)",
+    )
     add("--no-glob", action="store_true", help="take *, ? and [ in a prefix literally")
     add("--dry-run", action="store_true", help="print the URLs in order, and fetch nothing")
     add_proxy_option(parser)
@@ -72,8 +95,11 @@ def run(args: argparse.Namespace) -> int:
 def _check(args: argparse.Namespace) -> None:
     if not args.patterns and not args.manifest:
         raise InvalidRequestError("nothing to prefetch: give a prefix, a glob or --manifest FILE")
-    if not args.manifest and (args.base or args.column or args.separator):
-        raise InvalidRequestError("--base, --column and --separator need --manifest FILE")
+    given = [name for name in _MANIFEST_OPTIONS if getattr(args, name) is not None]
+    if given and not args.manifest:
+        raise InvalidRequestError(
+            f"options such as --{given[0].replace('_', '-')} need --manifest FILE"
+        )
     for pattern in args.patterns:
         if "://" not in pattern:
             raise InvalidRequestError(
@@ -123,9 +149,10 @@ class _Selection:
             yield url, 0
 
     def _read(self, name: str, args: argparse.Namespace) -> list[str]:
-        options = {"base": args.base, "column": args.column, "separator": args.separator}
+        options = {option: getattr(args, option) for option in _MANIFEST_OPTIONS}
         if name == "-":
-            file = parse_manifest(read_limited(sys.stdin.buffer, name), name, **options)
+            content = read_limited(sys.stdin.buffer, name)
+            file = parse_manifest(content, name, client=self._client, **options)
         else:
             file = read_manifest(name, client=self._client, **options)
         _complain(f"the manifest {shown(name)}: {note}" for note in file.notes)

@@ -1,7 +1,8 @@
 """Manifest files as people save them: the one reader behind the command line and the adapters.
 
-Bytes become text (source), text becomes a table (delimited, structured), the table's path column
-is found (columns), and its cells become URLs (paths). Standard library only.
+Bytes (source) become tables, one for each way that the file may be meant (formats). A table's rows
+may name objects in several ways too (candidates), each of them a reading. The bucket decides among
+the readings (probing). Standard library only, but for Parquet.
 """
 
 from cacheproxy._manifests.columns import Column

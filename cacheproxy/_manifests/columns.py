@@ -1,8 +1,8 @@
 """A table, and which of its columns holds the paths or the labels."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from cacheproxy._manifests.paths import Likeness, likeness
@@ -21,6 +21,7 @@ _PATH_WORD = re.compile(
     r"|(object|blob|location|image|img|mask|annotation|audio|video|shard|source|src|ref)s?"
 )
 _NAME_FILLER = re.compile(r"name|s3|gs|gcs|full|rel|relative|data|to|of|the")
+_FOLDER_WORD = re.compile(r"(sub)?(folder|dir|directory)(name|path)?|prefix")
 _LABEL_WORD = re.compile(r"(label|class|classe|category|target)s?|y")
 
 
@@ -29,12 +30,29 @@ class Table:
     """Cells by column. A file with no header has columns named ``1``, ``2`` and so on."""
 
     names: list[str]
-    cells: list[list[Any]]
+    cells: Sequence[Sequence[Any]]
     # Where each row is in the file, for messages: "line" 7, or "entry" 7.
     unit: str
     places: Sequence[int]
     # The folder that the file itself gives for its relative paths.
     base: str | None = None
+    # A line above the rows that may be that folder, or a folder on somebody's disk.
+    root: str | None = None
+    # Rows with more cells than there are columns. The last column holds the surplus.
+    overflowing: Sequence[int] = ()
+    # Rows that may instead be part of a quoted cell above them.
+    disputed: Sequence[int] = ()
+    is_url_encoded: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    def place(self, row: int) -> str:
+        return f"{self.unit} {self.places[row]}"
+
+    def some(self, rows: Sequence[int]) -> str:
+        return self.place(rows[0]) + (f" and {len(rows) - 1:,} more" if len(rows) > 1 else "")
+
+    def named(self, name: str) -> int | None:
+        return next((n for n, it in enumerate(self.names) if same_name(it, name)), None)
 
     def find(self, column: Column) -> int:
         text = str(column)
@@ -82,6 +100,10 @@ def names_paths(name: str) -> bool:
     )
 
 
+def names_folders(name: str) -> bool:
+    return any(map(_FOLDER_WORD.fullmatch, _words(name)))
+
+
 def names_labels(name: str) -> bool:
     return any(map(_LABEL_WORD.fullmatch, _words(name)))
 
@@ -97,9 +119,12 @@ def find_paths(table: Table) -> int:
     kinds = [column_likeness(cells) for cells in table.cells]
     everything = range(len(kinds))
     filled = [n for n in everything if any(cell not in ("", None) for cell in table.cells[n])]
+    if any(kinds[n] is Likeness.FILE_NAME and not names_folders(table.names[n]) for n in filled):
+        filled = [n for n in filled if not names_folders(table.names[n])]
     for found in (
         [n for n in filled if kinds[n] is Likeness.URL],
         [n for n in filled if kinds[n] is Likeness.FILE_NAME],
+        [n for n in filled if column_likeness(_items(table.cells[n])) >= Likeness.FILE_NAME],
         [n for n in filled if names_paths(table.names[n])],
         [n for n in filled if kinds[n] is Likeness.SLASHED],
         filled if len(filled) == 1 else [],
@@ -118,12 +143,13 @@ def find_paths(table: Table) -> int:
                 "once for each that you want (in Python, column=)"
             )
     raise InvalidRequestError(
-        f"none of the columns {table.listed()} looks like paths: choose one with --column (in "
-        "Python, column=)"
+        f"none of the columns {table.listed()} looks like paths: choose one with --column, or "
+        "add a folder and an extension to ids with --template 'train/{id}.png' (in Python, "
+        "column= or template=)"
     )
 
 
-def find_labels(table: Table, paths: Sequence[int]) -> int | None:
+def find_labels(table: Table, paths: Container[int]) -> int | None:
     """The column named like a label, or else the only other one. None if only paths are there."""
     others = [n for n in range(len(table.names)) if n not in paths]
     # pandas writes its row numbers in a column with no name.
@@ -135,6 +161,12 @@ def find_labels(table: Table, paths: Sequence[int]) -> int | None:
             f"any of the columns {table.listed(likely)} could hold the labels: choose with label="
         )
     return likely[0] if likely else None
+
+
+def _items(cells: Sequence[Any]) -> list[Any]:
+    """The first cells, with each list opened."""
+    lists = (cell if isinstance(cell, list) else [cell] for cell in cells[:SAMPLE_ROWS])
+    return [item for items in lists for item in items[:SAMPLE_ROWS]]
 
 
 def _words(name: str) -> list[str]:

@@ -4,24 +4,19 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 from cacheproxy._manifests import columns
 from cacheproxy._manifests.paths import Likeness, likeness
+from cacheproxy._manifests.rows import Row
 
 NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 
 _MAX_TITLE_ROWS = 20
 
 
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-
 def has_header(head: list[Row]) -> bool:
     """Whether a row of several names, one of them a path column's, stands above all paths."""
-    for _, cells in head[:_MAX_TITLE_ROWS]:
+    for _, cells, *_ in head[:_MAX_TITLE_ROWS]:
         if any(likeness(cell) >= Likeness.FILE_NAME for cell in cells):
             break
         if len(cells) > 1 and any(map(columns.names_paths, cells)):

@@ -1,10 +1,17 @@
 """What looks like a path, and the URL that a path stands for."""
 
+import itertools
+import math
 import re
 from enum import IntEnum
 
+from cacheproxy._protocol.braces import BRACES, MAX_MEMBERS, groups_of, too_many
 from cacheproxy._protocol.errors import InvalidRequestError
-from cacheproxy._protocol.urls import parse_prefix, parse_url, shown
+from cacheproxy._protocol.urls import check_url, parse_prefix, percent_decode, shown
+
+RANGE = re.compile(r"\{(?:\d+\.\.\d+|[a-zA-Z]\.\.[a-zA-Z])(?:\.\.\d+)?\}")
+# What a key may hold, but may also be a pattern, a separator or an escape: a group for each.
+ODD = re.compile(rf"(?=[{{ +%])(?:({RANGE.pattern})|({BRACES.pattern})|( )|(\+)|(%))")
 
 _STORE_OF = {"s3": "s3", "s3a": "s3", "s3n": "s3", "gs": "gs", "gcs": "gs"}
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+]{1,15})://")
@@ -12,6 +19,15 @@ _DRIVE = re.compile(r"[A-Za-z]:[\\/]")
 # One letter at least, so that 1.25 and 01.02.2024 are no file names; and 1.5e3 is none either.
 _EXTENSION = re.compile(r"\.(?![0-9]+[eE][0-9]+\Z)[0-9]?[A-Za-z][A-Za-z0-9]{0,9}\Z")
 _DATE = re.compile(r"\d{1,4}/\d{1,2}/\d{1,4}(?![\w/])")
+# The bucket is in the host's name, or else first in the path.
+_ADDRESS = re.compile(
+    r"https?://(?:(?P<bucket>[\w.-]{1,222})\.)?"
+    r"(?:(?P<s3>s3(?:[.-](?!website|accesspoint|object|outposts)[a-z0-9-]+){0,2}"
+    r"\.amazonaws\.com(?:\.cn)?)|storage\.googleapis\.com|storage\.cloud\.google\.com)"
+    r"/(?!(?:download/)?storage/v1/b/)(?P<path>[^?]*)(?:\?(?P<query>.*))?",
+    re.IGNORECASE,
+)
+_VERSION = re.compile(r"(?:^|&)(versionId|generation)=")
 _ABSENT = {"n/a", "#n/a"}
 
 
@@ -53,11 +69,46 @@ def as_folder(base: str) -> str:
     return url if url.endswith("/") else f"{url}/"
 
 
-def resolve(path: str, folder: str | None) -> str:
+def count_members(pattern: str) -> int:
+    """How many paths the braces stand for."""
+    count = math.prod(group.size for group in groups_of(tuple(pattern)))
+    if count > MAX_MEMBERS:
+        raise too_many(MAX_MEMBERS, "members")
+    return count
+
+
+def expand(pattern: str) -> list[str]:
+    members = (map(group.member, range(group.size)) for group in groups_of(tuple(pattern)))
+    return ["".join(parts) for parts in itertools.product(*members)]
+
+
+def resolve(path: str, folder: str | None, *, url_decode: bool = False) -> str:
     """A URL is literal. Any other path lies under ``folder``, even one that starts with ``/``."""
-    url = path if path.startswith(("s3://", "gs://")) else as_url(path) or _joined(folder, path)
-    parse_url(url)
+    if address := _ADDRESS.fullmatch(path):
+        url = _at_address(address)
+    else:
+        path = _url_decoded(path) if url_decode else path
+        url = path if path.startswith(("s3://", "gs://")) else as_url(path) or _joined(folder, path)
+    check_url(url)
     return url
+
+
+def _url_decoded(text: str) -> str:
+    return percent_decode(text.replace("+", " "))
+
+
+def _at_address(address: re.Match[str]) -> str:
+    """The object at one of the stores' own HTTP addresses."""
+    if version := _VERSION.search(address["query"] or ""):
+        raise InvalidRequestError(
+            f"the address has a {version[1]}, and only an object's current version can be read: "
+            "remove it"
+        )
+    bucket = f"{address['bucket']}/" if address["bucket"] else ""
+    # S3 takes a plus in a path for a space, and GCS does not.
+    if address["s3"]:
+        return f"s3://{bucket}{_url_decoded(address['path'])}"
+    return f"gs://{bucket}{percent_decode(address['path'])}"
 
 
 def _joined(folder: str | None, path: str) -> str:

@@ -1,4 +1,4 @@
-"""From a file, local or in a bucket, to its text."""
+"""From a file, local or in a bucket, to its bytes and its text."""
 
 import codecs
 import gzip
@@ -27,7 +27,6 @@ _GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a ZIP archive or a spreadsheet",
     b"\xd0\xcf\x11\xe0": "a spreadsheet",
-    b"PAR1": "a Parquet file",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zXZ": "compressed with xz",
 }
@@ -40,14 +39,17 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 _CODE_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)
-_SAVE_AS_TEXT = "save it in UTF-8 as text, CSV, TSV, JSON or JSON Lines, gzipped or not"
+_SAVE_AS_TEXT = (
+    "save it in UTF-8 as text, CSV, TSV, JSON or JSON Lines, gzipped or not, or as Parquet"
+)
 
 
 def load(location: str, client: Client | None) -> bytes:
     if url := as_url(location):
-        client = client or Client()
+        if client is None:
+            raise InvalidRequestError(f"reading {shown(location)} takes a client: pass client=")
         # A manifest is read once a run, and often just after it was edited.
-        _check_size(client.stat(url, fresh=True).size, location)
+        check_size(client.stat(url, fresh=True).size, location)
         return client.read(url)
     if "://" in location:
         raise InvalidRequestError(
@@ -56,7 +58,7 @@ def load(location: str, client: Client | None) -> bytes:
         )
     try:
         with open(os.path.expanduser(location), "rb") as file:
-            _check_size(os.fstat(file.fileno()).st_size, location)
+            check_size(os.fstat(file.fileno()).st_size, location)
             return read_limited(file, location)
     except FileNotFoundError:
         raise NotFoundError(f"the manifest file {shown(location)} does not exist") from None
@@ -68,17 +70,21 @@ def load(location: str, client: Client | None) -> bytes:
 def read_limited(file: BinaryIO | io.BufferedIOBase, name: str) -> bytes:
     content = io.BytesIO()
     while piece := file.read(2**20):
-        _check_size(content.tell() + len(piece), name)
+        check_size(content.tell() + len(piece), name)
         content.write(piece)
     return content.getvalue()
 
 
-def decode(content: bytes, name: str, notes: list[str]) -> str:
-    """The text, with ``\\n`` for every kind of line end."""
+def unpack(content: bytes, name: str) -> bytes:
     # A gzipped file may be stored with ``Content-Encoding: gzip`` on top.
     for _ in range(2):
         if content.startswith(_GZIP):
             content = _gunzip(content, name)
+    return content
+
+
+def decode(content: bytes, name: str, notes: list[str]) -> str:
+    """The text, with ``\\n`` for every kind of line end."""
     for magic, kind in _OTHER_FORMATS.items():
         if content.startswith(magic) and not content[:64].decode("latin-1").isprintable():
             raise InvalidRequestError(f"{shown(name)} is {kind}: {_SAVE_AS_TEXT}")
@@ -130,9 +136,9 @@ def _gunzip(content: bytes, name: str) -> bytes:
         ) from None
 
 
-def _check_size(size: int, name: str) -> None:
+def check_size(size: int, name: str) -> None:
     if size > MAX_FILE_BYTES:
         raise LimitExceededError(
-            f"the manifest {shown(name)} holds more than {show_size(MAX_FILE_BYTES)} of text: "
+            f"the manifest {shown(name)} holds more than {show_size(MAX_FILE_BYTES)}: "
             "split it into several files"
         )

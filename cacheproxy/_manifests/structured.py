@@ -15,6 +15,7 @@ from cacheproxy._protocol.urls import shown
 _OPENING = re.compile(r'\s*(\{\s*["}]|\[\s*["{\[\]])')
 _SPACE = re.compile(r"[\s\x1e]*")
 _SUFFIX = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?\Z", re.IGNORECASE)
+_TOO_DEEP = "its JSON is nested too deeply: use a list of paths"
 
 
 def is_json(text: str, name: str) -> bool:
@@ -23,21 +24,27 @@ def is_json(text: str, name: str) -> bool:
     return _SUFFIX.search(name) is not None and text.lstrip()[:1] in ("{", "[", '"', "/")
 
 
-def parse(text: str) -> Table:
+def load(text: str) -> list[Any]:
+    """Every top-level value: one for JSON, and one a line for JSON Lines."""
     try:
-        values = _documents(text)
-        return _table(values if len(values) > 1 else _records_in(values[0]))
+        return _documents(text)
     except json.JSONDecodeError as error:
         raise InvalidRequestError(
             f"line {error.lineno}, column {error.colno} is not valid JSON ({error.msg}): mend "
             "that line"
         ) from None
     except RecursionError:
-        raise InvalidRequestError("its JSON is nested too deeply: use a list of paths") from None
+        raise InvalidRequestError(_TOO_DEEP) from None
+
+
+def parse(values: list[Any]) -> Table:
+    try:
+        return _table(values if len(values) > 1 else _records_in(values[0]))
+    except RecursionError:
+        raise InvalidRequestError(_TOO_DEEP) from None
 
 
 def _documents(text: str) -> list[Any]:
-    """Every top-level value: one for JSON, and one a line for JSON Lines."""
     # An integer of thousands of digits would raise, where a float is merely infinite.
     decoder = json.JSONDecoder(
         parse_int=lambda digits: (int if len(digits) < 99 else float)(digits)
@@ -69,6 +76,9 @@ def _records_in(document: Any) -> list[Any]:
     if len(holders) > 1 and all(isinstance(document[name], dict) for name in holders):
         return values
     if len(holders) > 1:
+        # A caption may end like a file name.
+        holders = [name for name in holders if not _holds_prose(document[name])] or holders
+    if len(holders) > 1:
         raise InvalidRequestError(
             f"the lists {', '.join(shown(name, 40) for name in holders[:20])} all hold paths: "
             "save the one that you want in a file of its own"
@@ -90,6 +100,18 @@ def _holds_paths(value: Any) -> bool:
         return False
     return any(
         likeness(item) >= Likeness.FILE_NAME or _holds_paths(item) for item in value[:SAMPLE_ROWS]
+    )
+
+
+def _holds_prose(records: Any) -> bool:
+    """Whether these records have no field of paths, and so hold one only by chance."""
+    if not isinstance(records, list) or not all(isinstance(it, dict) for it in records):
+        return False
+    table = _table(records[:SAMPLE_ROWS])
+    return not any(
+        _holds_paths(cells)
+        and (columns.mentions_paths(name) or not any(" " in str(cell) for cell in cells))
+        for name, cells in zip(table.names, table.cells, strict=True)
     )
 
 
@@ -138,4 +160,10 @@ def _fields(record: Any, prefix: str = "") -> dict[str, Any]:
             fields.update(_fields(value, f"{prefix}{name}."))
         else:
             fields[prefix + name] = value
+            if value and isinstance(value, list) and isinstance(value[0], dict):
+                for inner, cell in value[0].items():
+                    if likeness(cell) >= Likeness.FILE_NAME and columns.names_paths(inner):
+                        fields[f"{prefix}{name}.{inner}"] = [
+                            it.get(inner) if isinstance(it, dict) else it for it in value
+                        ]
     return fields

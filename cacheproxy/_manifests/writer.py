@@ -25,8 +25,8 @@ def write_manifest(
     content = _text(suffix, urls, labels).encode()
     if not _reads_back(content, name, urls):
         raise InvalidRequestError(
-            f"{shown(name)} cannot hold these keys, as some have line ends, separators or outer "
-            "spaces: save the manifest as .jsonl"
+            f"{shown(name)} cannot hold these keys, as some have line ends, separators, brace "
+            "ranges or outer spaces: save the manifest as .jsonl"
         )
     if name.lower().endswith(".gz"):
         content = gzip.compress(content, 6, mtime=0)

@@ -38,7 +38,7 @@ class ObjectDataset(Pipeline):
         source: A manifest file, local or in a bucket, or a list of URLs.
         labels: A list, array or tensor with a row for each object, or a dict of such.
         label: The manifest's label column, if it is not found by itself. False for no labels.
-        column, base, separator: As for ``cacheproxy prefetch --manifest``.
+        column, base, separator, template, url_decode: As for ``cacheproxy prefetch --manifest``.
         shuffle: Read in a new order each epoch.
         seed: Makes the orders repeatable.
         initial_epoch: The number of the first epoch, for a run that resumes.
@@ -60,6 +60,8 @@ class ObjectDataset(Pipeline):
         column: Column | None = None,
         base: str | None = None,
         separator: str | None = None,
+        template: str | None = None,
+        url_decode: bool | None = None,
         shuffle: bool = False,
         seed: int | None = None,
         initial_epoch: int = 0,
@@ -77,7 +79,13 @@ class ObjectDataset(Pipeline):
                     "pass client.list(...) of it"
                 )
             file = read_manifest(
-                source, client=client, base=base, column=column, separator=separator
+                source,
+                client=client,
+                base=base,
+                column=column,
+                separator=separator,
+                template=template,
+                url_decode=url_decode,
             )
             for note in file.notes:
                 _log.warning("the manifest %r: %s", os.fspath(source), note)

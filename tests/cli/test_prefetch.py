@@ -58,6 +58,33 @@ def test_a_dry_run_of_a_local_manifest_needs_no_daemon(capsys, monkeypatch):
     assert capsys.readouterr().out == 's3://b/d/x.jpg\n"s3://b/d/two\\nlines.png"\n'
 
 
+@pytest.mark.parametrize(
+    ("content", "options", "told"),
+    [
+        (b"id,kind\n1,a\n", ["--column=id"], "--template"),
+        (b"a%2F1.jpg\n", [], "--url-decode"),
+    ],
+)
+def test_standard_input_is_checked_and_the_option_that_a_refusal_names_works(
+    prefetch, monkeypatch, content, options, told
+):
+    def run(*options):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
+        return prefetch("--manifest=-", "--base=s3://data/set", "--dry-run", *options)
+
+    code, out, err = run(*options)
+    assert (code, out, told in err) == (2, "", True)
+    cure = [told, "{kind}/{id}.jpg"] if told == "--template" else [told]
+    assert run(*cure) == (0, "s3://data/set/a/1.jpg\n", "")
+
+
+@pytest.mark.parametrize("option", ["--base", "--separator"])
+def test_an_option_that_selects_data_cannot_be_repeated(capsys, option):
+    with pytest.raises(SystemExit, match="2"):
+        main(["prefetch", "--manifest=absent.csv", option, "a", f"{option}=b"])
+    assert f"{option} is given twice" in capsys.readouterr().err
+
+
 def test_failures_are_named_and_the_rest_is_fetched(prefetch, bucket, tmp_path):
     bucket.inject(403, key=KEYS[1])
     (tmp_path / "list.txt").write_text("\n".join(["gone\x1b[2J.jpg", *KEYS]))

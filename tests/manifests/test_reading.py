@@ -113,6 +113,9 @@ def test_every_form_of_a_list_gives_the_same_urls(form):
         ["0af3", "image_001", "77c1"],
         ["01 intro.mp3", "02 song.mp3"],
         ["[1] a.jpg", "#2.jpg", "t%20f.jpg", "a//b.jpg", "a/./b.jpg", "a+b?.jpg"],
+        ["Red Kite/1.jpg", "Box Kite/2.jpg"],
+        ["01 Live/01 intro.mp3", "01 Live/02 song.mp3"],
+        ["{a}.jpg", "x/{b,c}.jpg", "100%.jpg", "c++.jpg"],
         ["a.jpg", "a.jpg"],
     ],
 )
@@ -160,7 +163,7 @@ def test_labels_that_look_alike_are_merged_only_if_they_are_the_same_text(caplog
 def test_what_was_skipped_or_assumed_is_noted():
     assert "line 1" in parse("My images\n" + CSV).notes[0]
     assert "Windows-1252" in parse(CSV.encode("cp1252")).notes[0]
-    assert parse(CSV).notes == []
+    assert parse("\n".join(URLS[1:])).notes == []
 
 
 @pytest.mark.parametrize(
@@ -174,9 +177,22 @@ def test_what_was_skipped_or_assumed_is_noted():
         (CSV, {"base": "/mnt/data"}, "not an object URL"),
         (CSV, {"separator": "ab"}, "no separator"),
         (CSV + "cat,\n", {}, "line 5.*not a path"),
-        (CSV + "cat,a,b.jpg\n", {}, "line 5 has 3 cells"),
+        (CSV + "cat,a,b.jpg\n", {}, "line 5 has more cells"),
         (CSV + 'cat,"a.jpg\ndog,b.jpg\n', {}, "line 5 opens a quote"),
         (CSV + "cat,../../a.jpg\n", {}, "line 5.*out of the bucket"),
+        ("path,label\nc.jpg,cat\nd.jpg,cat\na,b.jpg,cat\n", {}, "line 4 has more cells"),
+        ("a a.wav\nb flac -dc b.flac |\n", {}, "line 2 is a command and no path"),
+        ("https://b.s3.amazonaws.com/a.jpg?versionId=3", {}, "line 1.*versionId"),
+        ("https://b.s3.amazonaws.com.example.com/a.jpg", {}, "not in a bucket"),
+        ("a-{0..999}-{0..9999}.tar", {}, "over 1,000,000 members"),
+        pytest.param("a-{0..999999}.tar\n" * 99, {}, "too many paths", id="many ranges"),
+        ('{"a": ["1.jpg"], "b": []}\n{}', {"column": ["a", "b"]}, "entry 1.*different numbers"),
+        (CSV, {"template": "a.jpg"}, "no template"),
+        (CSV, {"template": "{label"}, "no template"),
+        (CSV, {"template": "{label:>9999999}"}, "no template"),
+        (CSV, {"template": "{label.__class__}"}, "no column"),
+        (CSV, {"template": "{label}", "column": 1}, "not both"),
+        ("id,n\na,1\n,2\n", {"template": "{id}.png"}, "line 3.*not a path"),
         (CSV + "cat,https://example.com/a.jpg\n", {}, "line 5.*not in a bucket"),
         (CSV + f"cat,{'x' * 1025}.jpg\n", {}, "line 5.*limit is 1024"),
         ('{"path": "a.jpg"}\n{"path": "b.jpg"\n', {}, "line 3.*not valid JSON"),
@@ -202,6 +218,7 @@ def test_what_is_unclear_is_refused_with_its_cause(content, options, told):
         ("path,a,b\nx.jpg,1,2\n", "label="),
         ("path,label\nx.jpg,1\ny.jpg,\n", "line 3 has no label"),
         ("path,label\nx.jpg,1\ny.jpg,NaN\n", "numbers, but for 'NaN'"),
+        ("x.jpg,cat\n" * 9 + "y.jpg,cat,outdoor\n", "line 10.*label is unclear"),
         ("path;label\nx.jpg;1,234\n", "decimals or thousands"),
     ],
 )
