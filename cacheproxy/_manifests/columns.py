@@ -21,7 +21,9 @@ _PATH_WORD = re.compile(
     r"|(object|blob|location|image|img|mask|annotation|audio|video|shard|source|src|ref)s?"
 )
 _NAME_FILLER = re.compile(r"name|s3|gs|gcs|full|rel|relative|data|to|of|the")
-_FOLDER_WORD = re.compile(r"(sub)?(folder|dir|directory)(name|path)?|prefix")
+_FOLDER_NAME = re.compile(
+    r"(sub|parent|file|image|img|audio|video|data|class)?(folder|dir|directory)(name|path)?"
+)
 _LABEL_WORD = re.compile(r"(label|class|classe|category|target)s?|y")
 
 
@@ -40,7 +42,7 @@ class Table:
     root: str | None = None
     # Rows with more cells than there are columns. The last column holds the surplus.
     overflowing: Sequence[int] = ()
-    # Rows that may instead be part of a quoted cell above them.
+    # Rows that another layout reads otherwise, such as for part of a quoted cell above them.
     disputed: Sequence[int] = ()
     is_url_encoded: bool = False
     notes: list[str] = field(default_factory=list)
@@ -101,7 +103,7 @@ def names_paths(name: str) -> bool:
 
 
 def names_folders(name: str) -> bool:
-    return any(map(_FOLDER_WORD.fullmatch, _words(name)))
+    return _FOLDER_NAME.fullmatch(_plain(name)) is not None
 
 
 def names_labels(name: str) -> bool:

@@ -56,6 +56,8 @@ def parse(text: str, layout: Layout, wanted: Sequence[str]) -> Table:
         lines = ", ".join(str(row.line) for row in titles)
         notes.append(f"skipped as a title: line {lines}, {shown(' '.join(titles[0].cells), 60)}")
     width = len(header.cells) if header else usual_width(head[first:])
+    if layout.is_sparse:
+        width = max(width, 2)
     if header and head[first:]:
         # A last column may have no name.
         width = max(width, min(len(row.cells) for row in head[first:]))
@@ -63,7 +65,11 @@ def parse(text: str, layout: Layout, wanted: Sequence[str]) -> Table:
     if header:
         names[: len(header.cells)] = header.cells
     body = _without_totals(chain(head[first:], found), notes)
-    return replace(tabulate(names, body, layout, header), root=root, notes=notes)
+    table = tabulate(names, body, layout, header)
+    if layout.is_sparse and not table.disputed:
+        # Only a comment or a title had more than a path.
+        return parse(text, Layout(rows.WHOLE_LINES), wanted)
+    return replace(table, root=root, notes=notes)
 
 
 def tabulate(
@@ -79,7 +85,7 @@ def tabulate(
         if len(row) > len(names):
             overflowing.append(len(lines))
             row[last:] = [layout.separator.join(padded[last : len(row)]).strip()]
-        if is_disputed:
+        if is_disputed or (layout.is_sparse and row[1:]):
             disputed.append(len(lines))
         row.extend([""] * (len(names) - len(row)))
         for column, cell in zip(cells, row, strict=True):
@@ -93,12 +99,13 @@ def _opens_with_root(head: list[Row], wanted: Sequence[str]) -> bool:
     (first, *others), below = head[0].cells, head[1:]
     if others or not below or has_extension(first) or first in wanted:
         return False
-    if " " in first and not (first.startswith("/") or likeness(first) is Likeness.URL):
+    is_absolute = first.startswith("/") or likeness(first) is Likeness.URL
+    if not is_absolute and (" " in first or columns.names_paths(first)):
         return False
-    return all(
-        likeness(row.cells[0]) is Likeness.FILE_NAME and (row.cells[1:] or first.endswith("/"))
-        for row in below
-    ) and not columns.names_paths(first)
+    if not (is_absolute and first.endswith("/")) and usual_width(below) == 1:
+        return False
+    paths = [row.cells[0] for row in below]
+    return columns.column_likeness(paths) is Likeness.FILE_NAME and not paths[0].startswith(first)
 
 
 def _without_totals(body: Iterator[Row], notes: list[str]) -> Iterator[Row]:

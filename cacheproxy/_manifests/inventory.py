@@ -50,8 +50,10 @@ def parse_list(text: str, folder: str | None) -> Table | None:
     """A list in CSV by itself, or None if the text is none."""
     if not (first := _FIRST_ROW.match(text)):
         return None
-    is_own_bucket = first["quote"] and folder and folder.split("/")[2] == first["bucket"]
-    if not (first["versions"] or first["time"] or is_own_bucket):
+    # S3 quotes every cell, though a spreadsheet may have saved the list since.
+    is_in_own_bucket = folder is not None and folder.split("/")[2] == first["bucket"]
+    signs = [first["quote"], first["versions"] or first["time"], is_in_own_bucket]
+    if sum(map(bool, signs)) < 2:
         return None
     head = list(islice(rows.split(text, _CSV, []), SAMPLE_ROWS))
     if any(row.cells[0] != first["bucket"] for row in head):

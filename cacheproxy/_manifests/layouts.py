@@ -20,6 +20,11 @@ _SAMPLE_CHARS = 2**16
 # As many as `ls -l` prints.
 _MAX_WORDS_BEFORE = 8
 _DIGIT = re.compile(r"\d")
+_ALIGNED = re.compile(r"^ +(?!0\d)\S|\S  ")
+# A file's name, then labels with no full stop among them, or numbers.
+_RARE_TAIL = re.compile(
+    r"\.[A-Za-z][A-Za-z0-9]{1,9}(?:([,;|\t])[^.\n]*+|( )[-\d][-\d., ]*+)$", re.MULTILINE
+)
 _LINES = Layout(WHOLE_LINES)
 
 
@@ -40,6 +45,8 @@ def candidates(text: str, separator: str | None) -> Iterator[tuple[Layout, bool]
             if 2 * sum(map(has_extension, lines)) > len(lines):
                 yield _LINES, False
             found = [*spaced, *separated, _LINES]
+        elif not separated and (tail := _RARE_TAIL.search(text)):
+            found = [Layout(tail[1] or tail[2], has_tail=True, is_sparse=True), _LINES, *spaced]
         else:
             found = [*separated, _LINES, *spaced]
     yield found[0], True
@@ -128,6 +135,9 @@ def _spaced(lines: list[str]) -> tuple[list[Layout], bool]:
 
 def _path_start(line: str) -> int | None:
     """The first word that looks like a path, or like a part of one."""
+    if line.endswith("/"):
+        # A listing writes a folder's line in a form of its own.
+        return None
     kinds = [likeness(word.strip('"')) for word in line.split()]
     if Likeness.URL in kinds:
         return kinds.index(Likeness.URL)
@@ -142,6 +152,6 @@ def _opens_with_columns(lines: list[str], count: int) -> bool:
     fronts = [line[: -len(rest)] for line, rest in zip(lines, rests, strict=True)]
     if not all(map(_DIGIT.search, fronts)):
         return False
-    is_aligned = 2 * sum("  " in f" {front}" for front in fronts) > len(fronts)
+    is_aligned = 2 * sum(_ALIGNED.search(front) is not None for front in fronts) > len(fronts)
     are_ids = len(set(fronts)) == len(fronts) and all("/" in rest for rest in rests)
     return is_aligned or are_ids

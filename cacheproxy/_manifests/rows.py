@@ -24,6 +24,8 @@ class Layout(NamedTuple):
     # words, and ends with the line, or if there is a tail of further cells, with its extension.
     words_before: int = 0
     has_tail: bool = False
+    # Whether only a few rows have more than a path, as where most images have no label.
+    is_sparse: bool = False
     # Whether a quoted cell runs on over lines that look like rows of their own.
     trusts_quotes: bool = False
 
@@ -116,7 +118,8 @@ def _separated(
                     is_noted = True
                     notes.append(f"line {number} has a quoted cell that takes in the next line")
             line = whole[0] if whole else line
-            quoted = cell.findall(line) if whole else line.split(separator)
+            # Where commas separate, a quotation that holds one is still one cell.
+            quoted = cell.findall(line) if whole or separator in ",;" else line.split(separator)
             cells = [_unquoted(it) for it in quoted]
         yield number, cells, at in disputed
         number += line.count("\n")
@@ -125,12 +128,12 @@ def _separated(
 
 @cache
 def _grammar(separator: str) -> tuple[re.Pattern[str], ...]:
-    """A cell, a whole record, and a line that ends inside a quoted cell."""
+    """A cell, a sound record, and a line that ends inside a quoted cell."""
     mark = re.escape(separator)
     padding = f"[{_PADDING.replace(separator, '')[:-1]}]*+"
     cell = rf'(?:{padding}{_QUOTED}{padding}|(?!{padding}")[^{mark}\n]*+)'
     return (
-        re.compile(rf"({cell})(?:{mark}|\n|\Z)"),
+        re.compile(rf"((?:{padding}{_QUOTED})?[^{mark}\n]*+)(?:{mark}|\n|\Z)"),
         re.compile(rf"{cell}(?:{mark}{cell})*+(?:\n|\Z)"),
         re.compile(rf'(?:{cell}{mark})*+{padding}"((?:[^"]++|"")*+)'),
     )

@@ -35,6 +35,16 @@ EVIDENT = {
     "row numbers": (each("{n} {key}", SPACED), SPACED),
     "row numbers and labels": (each("{n} {key} 7", SPACED), SPACED),
     "boxes": ("a/1.wav 1,2,3\na/2.wav 1,2,3 4,5,6\nb/3.wav\n", KEYS),
+    "a late label": ("a/1.wav\n" * 300 + "b/3.wav,x,y\n", [KEYS[0]] * 300 + KEYS[2:]),
+    "few boxes": ("a/1.wav 1,2,3\n" + "b/3.wav\n" * 9, [KEYS[0]] + [KEYS[2]] * 9),
+    "text after a quotation": ('say,path\n"Well, no" he said,a/1.wav\nNo,a/2.wav\n', KEYS[:2]),
+    "times": ("1.wav,cat,2025-01-02T03:04:05.000Z\n", ["1.wav"]),
+    "a column that only mentions a folder": ("wind_dir,file\nN,1.wav\n", ["1.wav"]),
+    "aws s3 ls of one level": (
+        "                           PRE a/\n2025-01-02 03:04:05       1024 1.wav\n",
+        ["1.wav"],
+    ),
+    "a root and totals": (BASE + "a\n1.wav\t160\n2.wav\t\nTotal\t160\n", KEYS[:2]),
     "transcripts": (each("{key} well, that is all"), KEYS),
     "aws s3 ls": (
         "2025-01-02 03:04:05          0 a/\n"
@@ -81,6 +91,12 @@ EVIDENT = {
 # The text, and the keys under each of its readings. The first needs no bucket.
 AMBIGUOUS = {
     "a number": ("01 a.mp3\n02 b.mp3\n", ["01 a.mp3", "02 b.mp3"], ["a.mp3", "b.mp3"]),
+    "an indent": ("  01 a.mp3\n", ["01 a.mp3"], ["a.mp3"]),
+    "a suffix": (
+        "a.jpg\n" * 9 + "b.jpg;1\n",
+        ["a.jpg"] * 9 + ["b.jpg"],
+        ["a.jpg"] * 9 + ["b.jpg;1"],
+    ),
     "a year": ("1999 x/a.mp3\n", ["x/a.mp3"], ["1999 x/a.mp3"]),
     "a class": ("1 Red Kite/a.jpg\n", ["Kite/a.jpg"], ["Red Kite/a.jpg"]),
     "a comma": ("a,b.jpg\nc,d.jpg\n", ["b.jpg", "d.jpg"], ["a,b.jpg", "c,d.jpg"]),

@@ -81,6 +81,7 @@ UNLABELLED = {
     "urls": lines("gs://data/set/{path}"),
     "header": "File name\n" + lines("{path}"),
     "title": "All of my images\n\n" + lines("{path}"),
+    "a comment that names a file": "# from all.csv, by hand\n" + lines("{path}"),
     "a word set apart": "Report\n\n" + lines("{path}"),
     "a word above urls": "Bilder\n" + lines("gcs://data/set/{path}"),
     "a spreadsheet's padding": lines("{path};;"),
