@@ -118,15 +118,9 @@ def _redirect_s3(
         redirection = _by_variable(daemon, front, environment, all_of_aws)
         if stores.elsewhere:
             redirection.variables[_OUTRANKED] = "true"
-        if stores.on_aws and not is_outranked:
-            redirection.warnings.append(
-                f"these AWS profiles name no store, and go to {daemon.origin('s3')} in place of "
-                f"AWS: {', '.join(map(shown, stores.on_aws))}. To keep one on AWS, give it an "
-                "endpoint_url"
-            )
     elif all_of_aws:
         raise ConflictError(
-            f"--all-of-aws would send the AWS profile {shown(next(iter(stores.elsewhere)))}, "
+            f"--all-of-aws would send the AWS profile {shown(stores.elsewhere[0])}, "
             f"which names another store, to {daemon.origin('s3')}: leave the flag out, or set "
             f"{CONFIG_VARIABLE} to a config without that profile"
         )

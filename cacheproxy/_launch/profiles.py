@@ -20,21 +20,22 @@ class ProfileStores:
         self._origin = origin
         self._front = front
         named = {name: self._endpoint(name) for name in profiles.names}
-        # The profiles that name another store, with its endpoint.
-        self.elsewhere = {
-            name: endpoint
-            for name, endpoint in named.items()
-            if endpoint and not any(is_same_store(endpoint, url) for url in (origin, front))
-        }
         # If the chosen profile names no store, the daemon's stands in for AWS, as with
         # --s3-endpoint. Otherwise a profile that names none means AWS.
         is_for_aws = not named.get(profiles.chosen) or is_same_store(origin, "s3.amazonaws.com")
-        self.on_aws = [] if is_for_aws else [name for name in named if not named[name]]
+        self._on_aws = [] if is_for_aws else [name for name in named if not named[name]]
+        # The profiles of other stores. A default that no file has is no reason to leave clients
+        # such as obstore uncached.
+        self.elsewhere = [
+            name
+            for name, endpoint in named.items()
+            if endpoint and not any(is_same_store(endpoint, url) for url in (origin, front))
+        ] + list(filter(profiles.is_defined, self._on_aws))
 
     def redirect(self, *, is_temporary: bool) -> Path:
         """Write the copy. A lasting one is named for its content, so that they do not pile up."""
         for name in self._profiles.names:
-            if name not in self.elsewhere and name not in self.on_aws:
+            if name not in self.elsewhere and name not in self._on_aws:
                 self._profiles.redirect_s3(name, self._front)
         content, folder = self._profiles.config_bytes(), private_folder()
         try:

@@ -49,6 +49,9 @@ class AwsProfiles:
         """The default profile works even if no file has it."""
         return [*dict.fromkeys(("default", *self._profiles, *self._credentials.sections()))]
 
+    def is_defined(self, name: str) -> bool:
+        return name in self._profiles or self._credentials.has_section(name)
+
     def ignores_endpoints(self, name: str) -> bool:
         """Whether the profile's clients go to AWS, whatever the files and the variables name."""
         ignore = self._ignore or self._settings(name).get("ignore_configured_endpoint_urls", "")

@@ -120,14 +120,23 @@ def test_only_s3_of_the_daemons_store_is_redirected(site, served, configure, mon
     assert stat.S_IMODE(os.stat(after["AWS_CONFIG_FILE"]).st_mode) == 0o600
 
 
-def test_the_variable_stays_unless_a_profile_names_another_store(site, served, configure):
+@pytest.mark.parametrize(
+    ("config", "stays"),
+    [
+        ("[profile ours]\nendpoint_url = {ours}\n", True),
+        ("[profile ours]\nendpoint_url = {ours}\n[default]\nendpoint_url = {ours}\n", True),
+        ("[profile ours]\nendpoint_url = {ours}\n[profile plain]\nregion = eu-west-1\n", False),
+    ],
+)
+def test_the_variable_stays_unless_a_profile_means_another_store(
+    site, served, configure, config, stays
+):
     served()
-    configure("[default]\nendpoint_url = {ours}\n[profile plain]\nregion = eu-west-1\n")
-    done = site.cacheproxy("env", "--json")
-    assert {"AWS_ENDPOINT_URL_S3", "AWS_CONFIG_FILE"} & json.loads(done.stdout).keys() == {
-        "AWS_ENDPOINT_URL_S3"
-    }
-    assert "in place of AWS: 'plain'" in done.stderr
+    configure(config)
+    done = site.cacheproxy("env", "--json", env={"AWS_PROFILE": "ours"})
+    changed = {"AWS_ENDPOINT_URL_S3", "AWS_CONFIG_FILE"} & json.loads(done.stdout).keys()
+    assert changed == {"AWS_ENDPOINT_URL_S3" if stays else "AWS_CONFIG_FILE"}
+    assert ("'plain' (AWS)" in done.stderr) != stays
 
 
 @pytest.mark.parametrize("default", ["", "[default]\nendpoint_url = {ours}\n"])
