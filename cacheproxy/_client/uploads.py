@@ -27,7 +27,13 @@ from cacheproxy._protocol.errors import (
     OriginUnavailableError,
 )
 from cacheproxy._protocol.urls import parse_prefix, parse_url, path_of, shown
-from cacheproxy._protocol.writes import MAX_BODY_BYTES, MAX_PARTS, METADATA_PREFIXES, check_header
+from cacheproxy._protocol.writes import (
+    CONTENT_HEADERS,
+    MAX_BODY_BYTES,
+    MAX_PARTS,
+    METADATA_PREFIXES,
+    check_header,
+)
 
 log = logging.getLogger("cacheproxy")
 
@@ -40,14 +46,6 @@ _PAUSES_S = (0.1, 0.5, 2.0, 5.0, 10.0)
 # An origin may take minutes to join the parts, and the daemon says nothing meanwhile.
 _FINISH_TIMEOUT_S = 660.0
 
-# What the daemon stores with an object, beside user metadata.
-CONTENT_HEADERS = (
-    "content-type",
-    "content-encoding",
-    "content-language",
-    "content-disposition",
-    "cache-control",
-)
 _NO_TYPE = "application/octet-stream"
 
 

@@ -9,6 +9,14 @@ from cacheproxy._protocol.urls import shown
 MAX_BODY_BYTES = 5 * 2**30
 MAX_PARTS = 10_000
 METADATA_PREFIXES = {"s3": "x-amz-meta-", "gs": "x-goog-meta-"}
+# What is stored with an object, beside user metadata.
+CONTENT_HEADERS = (
+    "content-type",
+    "content-encoding",
+    "content-language",
+    "content-disposition",
+    "cache-control",
+)
 
 _NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]{1,256}")
 _VALUE = re.compile(r"[ -~]{0,4096}")

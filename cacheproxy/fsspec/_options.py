@@ -7,9 +7,9 @@ import re
 from collections.abc import Container, Mapping
 from typing import Any, NamedTuple, Self
 
-from cacheproxy._client.uploads import CONTENT_HEADERS
 from cacheproxy._protocol.errors import InvalidRequestError, UnsupportedError
 from cacheproxy._protocol.urls import shown
+from cacheproxy._protocol.writes import CONTENT_HEADERS
 
 
 def _folded(name: str) -> str:

@@ -10,11 +10,13 @@ from cacheproxy._daemon.engine.writes_objects import ObjectWrites
 from cacheproxy._daemon.origin.base import ABSENT, WriteOptions
 from cacheproxy._protocol.errors import InvalidRequestError, LimitExceededError
 from cacheproxy._protocol.urls import ObjectUrl, shown
-from cacheproxy._protocol.writes import MAX_BODY_BYTES, METADATA_PREFIXES, check_header
-
-_STORED = frozenset(
-    {"content-type", "content-encoding", "content-language", "content-disposition", "cache-control"}
+from cacheproxy._protocol.writes import (
+    CONTENT_HEADERS,
+    MAX_BODY_BYTES,
+    METADATA_PREFIXES,
+    check_header,
 )
+
 # To ignore one of these would store something other than what the client meant.
 _NOT_IMPLEMENTED = re.compile(r"x-amz-.*|x-goog-.*|content-range|if-unmodified-since")
 
@@ -28,7 +30,7 @@ async def write_options(
     prefix = METADATA_PREFIXES[url.store]
     for given, value in headers:
         name = given.lower()
-        if name in _STORED:
+        if name in CONTENT_HEADERS:
             stored[name] = check_header(name, value)
         elif name.startswith(prefix) and name != prefix:
             metadata[name.removeprefix(prefix)] = check_header(name, value)
