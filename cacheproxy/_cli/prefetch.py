@@ -9,14 +9,14 @@ from dataclasses import asdict
 
 from cacheproxy._cli.options import StoreOnce, add_json_option, add_proxy_option
 from cacheproxy._cli.prefetch_progress import Progress, count_of
+from cacheproxy._client import listing
 from cacheproxy._client.client import Client
 from cacheproxy._client.jobs import Job
 from cacheproxy._client.objects import ObjectInfo
 from cacheproxy._client.progress import ManifestStatus
 from cacheproxy._manifests import parse_manifest, read_manifest
 from cacheproxy._manifests.source import read_limited
-from cacheproxy._protocol.errors import InvalidRequestError
-from cacheproxy._protocol.globs import is_glob
+from cacheproxy._protocol.errors import InvalidRequestError, NotFoundError
 from cacheproxy._protocol.sizes import show_size
 from cacheproxy._protocol.urls import parse_prefix, printable, shown
 
@@ -72,7 +72,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="take %%20 and + in a manifest's paths as escapes (default: only in an S3 Inventory)",
     )
-    add("--no-glob", action="store_true", help="take *, ? and [ in a prefix literally")
+    add("--no-glob", action="store_true", help="take *, ?, [ and { in a prefix literally")
     add("--dry-run", action="store_true", help="print the URLs in order, and fetch nothing")
     add_proxy_option(parser)
     add_json_option(parser)
@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
         selection = _Selection(client, args)
         if args.dry_run:
             _print_urls(selection.urls(), as_json=args.json)
-            _complain(map(_nothing_matches, selection.unmatched))
+            _complain(selection.unmatched.values())
             return EXIT_FAILED if selection.unmatched else 0
         with Progress() as progress, client.prefetch(selection.distinct(progress)) as job:
             status = _follow(job, selection.size_bytes, progress)
@@ -113,7 +113,8 @@ class _Selection:
     """The objects that the arguments name: the prefixes and globs in turn, then the manifests."""
 
     def __init__(self, client: Client, args: argparse.Namespace) -> None:
-        self.unmatched: list[str] = []
+        # By pattern: that nothing matches it, or some member of its braces.
+        self.unmatched: dict[str, str] = {}
         self._client = client
         self._patterns: list[str] = args.patterns
         self._glob = not args.no_glob
@@ -138,13 +139,15 @@ class _Selection:
 
     def _entries(self) -> Iterator[tuple[str, int]]:
         for pattern in self._patterns:
-            matched = False
-            for entry in self._client.scan(pattern, glob=self._glob):
-                if isinstance(entry, ObjectInfo) and (entry.size or not entry.url.endswith("/")):
-                    matched = True
-                    yield entry.url, entry.size
-            if not matched:
-                self.unmatched.append(pattern)
+            entries = listing.scan(
+                self._client, pattern, glob=self._glob, recursive=True, strict=True, markers=False
+            )
+            try:
+                yield from ((it.url, it.size) for it in entries if isinstance(it, ObjectInfo))
+            except NotFoundError as error:
+                if type(error) is not NotFoundError:
+                    raise
+                self.unmatched[pattern] = str(error)
         for url in self._named:
             yield url, 0
 
@@ -179,7 +182,7 @@ def _follow(job: Job, size_bytes: int | None, progress: Progress) -> ManifestSta
 
 
 def _report(
-    status: ManifestStatus, unmatched: list[str], elapsed_s: float, *, as_json: bool
+    status: ManifestStatus, unmatched: dict[str, str], elapsed_s: float, *, as_json: bool
 ) -> int:
     too_large = [it for it in status.failures if it.code == "does_not_fit"]
     failures = [it for it in status.failures if it.code != "does_not_fit"]
@@ -200,7 +203,7 @@ def _report(
             "fetched_bytes": status.fetched_bytes,
             "elapsed_s": round(elapsed_s, 3),
             "failures": [asdict(it) for it in status.failures],
-            "unmatched": unmatched,
+            "unmatched": list(unmatched),
         }
         print(json.dumps(fields))
     else:
@@ -209,7 +212,7 @@ def _report(
             f"({show_size(status.ready_bytes)}); fetched {status.fetched_objects:,} "
             f"({show_size(status.fetched_bytes)}) in {elapsed_s:.1f} s"
         )
-    _complain(map(_nothing_matches, unmatched))
+    _complain(unmatched.values())
     if failed:
         _complain([f"{count_of(failed)} failed:"])
         _complain(f"  {it.url}: {it.message}" for it in failures[:_SHOWN_FAILURES])
@@ -227,11 +230,6 @@ def _report(
     if failed or unmatched or is_cancelled:
         return EXIT_FAILED
     return EXIT_DOES_NOT_FIT if left else 0
-
-
-def _nothing_matches(pattern: str) -> str:
-    hint = "; if *, ? or [ is part of the name, add --no-glob" if is_glob(pattern) else ""
-    return f"no object matches {shown(pattern)}{hint}"
 
 
 def _complain(lines: Iterable[str]) -> None:

@@ -171,3 +171,9 @@ def test_a_real_server_takes_the_look_ups_of_a_pattern_as_written(request, start
         assert client.list(root + "s-{000..002}.tar") == [root + key for key in SHARDS]
         assert client.list(root + "*/{a..b}/*.jpg") == [root + "img/a/2.jpg"]
         assert client.list(root + "run[1]/*") == [root + "run[1]/x", root + "run[1]/y"]
+
+
+def test_prefetch_names_the_absent_members_of_a_range_once_and_fails(command):
+    code, out, err = command("prefetch", "--dry-run", "s3://data/s-{002..005}.tar")
+    assert (code, out) == (1, ["s3://data/s-002.tar", "s3://data/s-003.tar"])
+    assert ["004" in line for line in err] == [True]
