@@ -130,7 +130,10 @@ def _is_stated(reading: Reading, options: Options) -> bool:
     plainest = Likeness.FILE_NAME if is_chosen and options.base else Likeness.URL
     for template in reading.templates:
         cells = table.cells[template.columns[0]]
-        if columns.column_likeness(cells) < plainest or paths.ODD.search("".join(map(str, cells))):
+        text = "".join(map(str, cells))
+        # A space may part a path from a label, unless the table has a separator already.
+        text = text.replace(" ", "") if len(table.names) > 1 else text
+        if columns.column_likeness(cells) < plainest or paths.ODD.search(text):
             return False
     return not (table.root or table.disputed)
 

@@ -55,6 +55,10 @@ class ManifestFile:
         """The header's names, or ``"1"``, ``"2"`` and so on if there is none."""
         return list(self._table.names)
 
+    def log_notes(self) -> None:
+        for note in self.notes:
+            _log.warning("the manifest %s: %s", shown(self._name), note)
+
     def values(self, column: Column) -> list[Any]:
         """A column's cells: text from a table, and any value from JSON."""
         with _about(self._name):

@@ -87,8 +87,7 @@ class ObjectDataset(Pipeline):
                 template=template,
                 url_decode=url_decode,
             )
-            for note in file.notes:
-                _log.warning("the manifest %r: %s", os.fspath(source), note)
+            file.log_notes()
             if file.width > 1:
                 raise InvalidRequestError("column names several columns: make a dataset of each")
             self.urls = file.urls

@@ -115,7 +115,8 @@ def test_a_form_that_explains_itself_needs_no_bucket(form):
     text, keys = EVIDENT[form]
     file = parse(text)
     assert (file.urls, len(file)) == (urls(keys), len(keys))
-    assert "unchecked" in " ".join(file.notes)
+    # A column of whole URLs leaves nothing to guess.
+    assert ("unchecked" in " ".join(file.notes)) == (form != "gsutil ls -l")
 
 
 def test_the_bucket_bears_out_each_of_those_forms(checked):
