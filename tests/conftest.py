@@ -63,6 +63,8 @@ def _seal_environment() -> socket.socket:
         XDG_STATE_HOME=str(home / "state"),
         XDG_RUNTIME_DIR=str(home),
         RAY_USAGE_STATS_ENABLED="0",
+        HF_HOME=str(home / "huggingface"),
+        HF_HUB_OFFLINE="1",
     )
     return closed
 

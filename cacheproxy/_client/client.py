@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, overload
 
-from cacheproxy._client import arguments, files, listing, paths, transfer, uploads
+from cacheproxy._client import arguments, files, listing, paths, transfer, unplanned, uploads
 from cacheproxy._client.address import find_address
 from cacheproxy._client.arguments import Entry, WireEntry
 from cacheproxy._client.batches import read_batch
@@ -159,7 +159,7 @@ class Client:
         batch = arguments.batch_entries(urls)
         if not batch:
             return []
-        name = self._before_read(job)
+        name = self._before_read(job, len(batch))
         bodies: builtins.list[bytes | CacheProxyError | None] = [None] * len(batch)
         if not fresh:
             whole = iter(self._direct.read_many([it for it in batch if isinstance(it, str)], name))
@@ -435,10 +435,12 @@ class Client:
         status: dict[str, Any] = self._transport.call("GET", "/v1/status")
         return status
 
-    def _before_read(self, job: Job | str | None) -> str | None:
+    def _before_read(self, job: Job | str | None, count: int = 1) -> str | None:
         """The job's name. If the trainer has paused, the job may have expired meanwhile."""
         self._leases.keep_alive()
         if job is None:
+            if not self._leases:
+                unplanned.watch.note_reads(count)
             return None
         return job.name if isinstance(job, Job) else arguments.job_name(job)
 

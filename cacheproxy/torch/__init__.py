@@ -1,17 +1,21 @@
-"""PyTorch datasets over a bucket, and a loader that tells the daemon what it will read next.
+"""PyTorch datasets over a bucket, prefetched in whichever loader reads them.
 
-    from cacheproxy.torch import DataLoader, ImageFolder
+    from cacheproxy.torch import ImageFolder
 
     loader = DataLoader(ImageFolder("gs://bucket/train", transform), batch_size=64, shuffle=True)
 
-Only ``ImageFolder`` and ``DatasetFolder`` need torchvision, which is imported when they are.
+Importing this package makes torch's loaders tell the daemon what they will read next. Only
+``ImageFolder`` and ``DatasetFolder`` need torchvision, which is imported when they are.
 """
 
 from typing import TYPE_CHECKING, Any
 
+from cacheproxy._client import unplanned
+from cacheproxy._client.unplanned import NoManifestWarning
+from cacheproxy.torch import _follower, _hook, _nesting
 from cacheproxy.torch._dataset import ObjectDataset
 from cacheproxy.torch._loader import DataLoader
-from cacheproxy.torch._reader import NoManifestWarning
+from cacheproxy.torch._nesting import prefetched
 from cacheproxy.torch._sampler import PrefetchSampler
 
 if TYPE_CHECKING:
@@ -24,7 +28,12 @@ __all__ = [
     "NoManifestWarning",
     "ObjectDataset",
     "PrefetchSampler",
+    "prefetched",
 ]
+
+_hook.install()
+_nesting.extend_torch_wrappers()
+unplanned.watch.needs_no_warning = _follower.needs_no_warning
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """torchvision's folder datasets, over a bucket. A local root is left to torchvision."""
 
 import io
+import logging
 import os
 import re
 import tempfile
@@ -22,10 +23,16 @@ from cacheproxy._manifests.paths import as_folder, as_url
 from cacheproxy._protocol.errors import InvalidRequestError, NotFoundError
 from cacheproxy._protocol.urls import shown
 from cacheproxy.torch._dataset import BucketDataset, Transform
+from cacheproxy.torch._entries import location_text
 from cacheproxy.torch._ranks import shared_listing
 from cacheproxy.torch._reader import Reader
 
 PathLoader: TypeAlias = Callable[[str], Any]
+
+_GETS_A_URL = (
+    "is_valid_file gets a URL, which open(), os.path and Image.open() cannot read: judge by the "
+    "name, or open it with cacheproxy.Client().open(url)"
+)
 
 
 class DatasetFolder(BucketDataset, datasets.DatasetFolder):
@@ -57,9 +64,8 @@ class DatasetFolder(BucketDataset, datasets.DatasetFolder):
     ) -> None:
         if loader is None and decode is None:
             raise InvalidRequestError("give loader=, which takes a path, or decode=, for bytes")
-        self._reader = Reader(client, skip_missing=skip_missing)
-        # pathlib makes gs:/bucket of gs://bucket.
-        url = as_url(re.sub(r"\A(s3|gs):/(?!/)", r"\1://", os.fspath(root)))
+        url = as_url(location_text(root))
+        self._reader = Reader(client, skip_missing=skip_missing, reads_bucket=bool(url))
         self._folder = url and as_folder(url)
         if self._folder:
             self._keys = self._list(self._folder, manifest)
@@ -93,10 +99,6 @@ class DatasetFolder(BucketDataset, datasets.DatasetFolder):
     def sample_urls(self, index: int) -> Sequence[str]:
         return (self.samples[index][0],) if self._folder else ()
 
-    @property
-    def _is_local(self) -> bool:
-        return not self._folder
-
     def find_classes(self, directory: Any) -> Any:
         if not self._folder:
             return super().find_classes(directory)
@@ -125,17 +127,20 @@ class DatasetFolder(BucketDataset, datasets.DatasetFolder):
         is_valid = is_valid_file or (lambda url: has_file_allowed_extension(url, extensions))
         # As in a walk of sorted folders: a folder's own files come before its subfolders'.
         keys = sorted(self._keys, key=lambda key: (_class_of(key), key.rpartition("/")))
-        keys = [
-            key
-            for key in keys
-            if _class_of(key) in class_to_idx and key[-1] != "/" and is_valid(self._folder + key)
-        ]
+        files = [key for key in keys if _class_of(key) in class_to_idx and key[-1] != "/"]
+        try:
+            keys = [key for key in files if is_valid(self._folder + key)]
+        except OSError as error:
+            error.add_note(_GETS_A_URL)
+            raise
+        if files and not keys and is_valid_file and allow_empty:
+            logging.getLogger("cacheproxy").warning("no file is valid. %s", _GETS_A_URL)
         empty = sorted(class_to_idx.keys() - set(map(_class_of, keys)))
         if empty and not allow_empty:
             raise NotFoundError(
                 f"{shown(self._folder)} has no valid file for the classes "
                 f"{', '.join(map(shown, empty[:20]))}: pass allow_empty=True to keep them"
-                + (f". The valid extensions are {extensions}" if extensions else "")
+                + (f". The valid extensions are {extensions}" if extensions else f". {_GETS_A_URL}")
             )
         return [(self._folder + key, class_to_idx[_class_of(key)]) for key in keys]
 
@@ -163,14 +168,15 @@ class DatasetFolder(BucketDataset, datasets.DatasetFolder):
             )
             return [key for key in keys if _class_of(key)]
         base = None if as_url(os.fspath(manifest)) else folder
-        urls = read_manifest(manifest, client=client, base=base).urls
-        for url in urls:
+        file = read_manifest(manifest, client=client, base=base)
+        file.log_notes()
+        for url in file.urls:
             if not url.startswith(folder) or not _class_of(url[start:]):
                 raise InvalidRequestError(
                     f"the manifest lists {shown(url)}, which is in no class folder under "
                     f"{shown(folder)}: correct the root, or use ObjectDataset.from_manifest"
                 )
-        return [url[start:] for url in urls]
+        return [url[start:] for url in file.urls]
 
 
 class ImageFolder(DatasetFolder, datasets.ImageFolder):

@@ -1,29 +1,27 @@
 """How a dataset gets its bytes: a batch in one round trip, in whichever process it finds itself."""
 
 import logging
+import os
 import threading
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing import context, sharedctypes
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch.utils.data import get_worker_info
 
+from cacheproxy._client.arguments import Entry
 from cacheproxy._client.client import Client
 from cacheproxy._protocol.errors import CacheProxyError, NotFoundError
 from cacheproxy._protocol.urls import shown
+from cacheproxy.torch._entries import is_in_bucket, location_of
 
-# A look at a few samples, as in a notebook, deserves no warning.
-_QUIET_SINGLE_READS = 16
 _LOGGED_SKIPS = 10
 _PROCESS_SLOTS = 256
 
+_Outcome: TypeAlias = bytes | CacheProxyError | OSError
+
 _log = logging.getLogger("cacheproxy")
-
-
-class NoManifestWarning(UserWarning):
-    """A dataset is being read in an order that the daemon was not told, so without prefetch."""
 
 
 class _Tally:
@@ -49,63 +47,64 @@ class _Tally:
 
 
 class Reader:
-    def __init__(self, client: Client | None, *, skip_missing: bool) -> None:
+    def __init__(self, client: Client | None, *, skip_missing: bool, reads_bucket: bool) -> None:
         self.client = client or Client()
         self.skip_missing = skip_missing
+        self.reads_bucket = reads_bucket
         self.skips = _Tally()
-        # Set by the sampler that posts the order, before workers take their copies.
+        # Set for each loader, before its workers take their copies.
         self.job: str | None = None
-        self._warnings = _Tally()
-        self._single_reads = 0
         # By thread: the batch that is being decoded.
-        self._batches: dict[int, dict[str, bytes | CacheProxyError]] = {}
+        self._batches: dict[int, dict[Entry, _Outcome]] = {}
 
-    def read(self, url: str) -> bytes:
-        outcome = self._batches.get(threading.get_ident(), {}).get(url)
+    def read(self, entry: Entry) -> bytes:
+        outcome = self._batches.get(threading.get_ident(), {}).get(entry)
         if outcome is None:
-            self._single_reads += 1
-            if self._single_reads > _QUIET_SINGLE_READS:
-                self._warn_if_unplanned()
-            (outcome,) = self.client.read_many([url], job=self.job, return_exceptions=True)
+            outcome = self._read_all([entry])[entry]
         if isinstance(outcome, bytes):
             return outcome
-        message = str(outcome)
+        url, message = location_of(entry), str(outcome)
+        if not isinstance(outcome, CacheProxyError):
+            raise outcome
         raise type(outcome)(message if url in message else f"{shown(url, 1300)}: {message}")
 
     @contextmanager
-    def batch(self, samples: Sequence[Sequence[str]]) -> Iterator[list[bool]]:
-        """Fetch the samples' objects for ``read`` to hand out. Gives which samples to keep."""
-        self._warn_if_unplanned()
-        urls = [url for sample in samples for url in sample]
-        bodies = self.client.read_many(urls, job=self.job, return_exceptions=True)
-        outcomes = self._batches[threading.get_ident()] = dict(zip(urls, bodies, strict=True))
+    def batch(self, samples: Sequence[Sequence[Entry]]) -> Iterator[list[bool]]:
+        """Fetch the samples' entries for ``read`` to hand out. Gives which samples to keep."""
+        outcomes = self._read_all([entry for sample in samples for entry in sample])
+        self._batches[threading.get_ident()] = outcomes
         try:
             yield [not self._skips(sample, outcomes) for sample in samples]
         finally:
             del self._batches[threading.get_ident()]
 
-    def _skips(self, urls: Sequence[str], outcomes: dict[str, bytes | CacheProxyError]) -> bool:
+    def _read_all(self, entries: list[Entry]) -> dict[Entry, _Outcome]:
+        remote = list(filter(is_in_bucket, entries))
+        bodies = self.client.read_many(remote, job=self.job, return_exceptions=True)
+        outcomes: dict[Entry, _Outcome] = dict(zip(remote, bodies, strict=True))
+        outcomes.update((it, _read_file(it)) for it in entries if it not in outcomes)
+        return outcomes
+
+    def _skips(self, entries: Sequence[Entry], outcomes: dict[Entry, _Outcome]) -> bool:
+        if not self.skip_missing:
+            return False
         # A missing bucket is a slip in the URL, and no reason to skip a whole dataset.
-        missing = [url for url in urls if type(outcomes[url]) is NotFoundError]
-        if not (missing and self.skip_missing):
+        missing = [it for it in entries if type(outcomes[it]) in (NotFoundError, FileNotFoundError)]
+        if not missing:
             return False
         self.skips.add()
         if self.skips.total <= _LOGGED_SKIPS:
-            _log.warning("skipped a sample, since %s is missing", shown(missing[0], 1300))
+            location = shown(location_of(missing[0]), 1300)
+            _log.warning("skipped a sample, since %s is missing", location)
         return True
 
-    def _warn_if_unplanned(self) -> None:
-        if self.job is not None or self._warnings.total:
-            return
-        # Workers get here together, so the first speaks for all.
-        worker = get_worker_info()
-        if worker is None or worker.id == 0:
-            self._warnings.add()
-            warnings.warn(
-                "this dataset is read with no manifest, so each cold read waits for the bucket: "
-                "use cacheproxy.torch.DataLoader, or wrap the sampler in "
-                "cacheproxy.torch.PrefetchSampler. A dataset that wraps this one needs a method "
-                "sample_urls(index)",
-                NoManifestWarning,
-                stacklevel=2,
-            )
+
+def _read_file(entry: Entry) -> bytes | OSError:
+    path, start, end = (entry, 0, None) if isinstance(entry, str) else entry
+    try:
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            file.seek(min(start, size))
+            return file.read(None if end is None or end >= size else end - start)
+    except OSError as error:
+        return error

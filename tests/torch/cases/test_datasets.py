@@ -1,10 +1,12 @@
+import contextlib
 import copy
 import io
+import os
 import pickle
 import shutil
-import warnings
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 import torchvision
@@ -16,7 +18,6 @@ from cacheproxy.torch import (
     DataLoader,
     DatasetFolder,
     ImageFolder,
-    NoManifestWarning,
     ObjectDataset,
 )
 
@@ -137,16 +138,64 @@ def test_a_missing_bucket_is_never_skipped(client):
         list(DataLoader(ObjectDataset(["s3://absent/a"], skip_missing=True)))
 
 
-def test_reading_with_no_manifest_warns_once(urls):
-    dataset = ObjectDataset(urls, int)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert dataset[3] == 3
-        list(DataLoader(ObjectDataset(urls, int), batch_size=4))
-        assert not [it for it in caught if it.category is NoManifestWarning]
-        for _ in range(2):
-            list(data.DataLoader(dataset, batch_size=4))
-    assert len([it for it in caught if it.category is NoManifestWarning]) == 1
+@pytest.mark.parametrize("collate", [None, len])
+def test_torch_s_loader_drops_an_empty_batch_unless_its_collate_takes_one(bucket, urls, collate):
+    for number in (2, 3):
+        bucket.delete(f"n/{number}")
+    dataset = ObjectDataset(urls[:6], int, skip_missing=True)
+    batches = list(data.DataLoader(dataset, batch_size=2, collate_fn=collate))
+    if collate:
+        assert batches == [2, 0, 2]
+    else:
+        assert [batch.tolist() for batch in batches] == [[0, 1], [4, 5]]
+
+
+@pytest.mark.filterwarnings("error::cacheproxy.torch.NoManifestWarning")
+def test_ranges_and_local_paths_are_samples_as_urls_are(bucket, client, tmp_path):
+    for name, body in {"shard": b"0123456789", "note": b"abc"}.items():
+        bucket.put(name, body)
+        (tmp_path / name).write_bytes(body)
+
+    def samples(shard, note):
+        ranges = [(shard, 2, 5), [shard, numpy.int64(8), None], (shard, 9, 2**62), (shard, 20, 30)]
+        return [*ranges, note, ((shard, 0, 1), note)]
+
+    expected = [b"234", b"89", b"9", b"", b"abc", (b"0", b"abc")]
+    remote = ObjectDataset(samples("s3://data/shard", Path("s3://data/note")))
+    loader = DataLoader(remote, batch_size=6, collate_fn=list)
+    assert (list(loader), loader.job.status().total) == ([expected], 7)
+
+    nowhere = Client("unix:///absent")
+    local = ObjectDataset(samples(tmp_path / "shard", str(tmp_path / "note")), client=nowhere)
+    loader = DataLoader(local, batch_size=6, collate_fn=list)
+    assert (list(loader), loader.job) == ([expected], None)
+    mixed = ObjectDataset(samples(tmp_path / "shard", "s3://data/note"))
+    assert list(DataLoader(mixed, batch_size=6, collate_fn=list)) == [expected]
+
+
+def test_a_missing_local_file_raises_or_is_skipped(tmp_path):
+    (tmp_path / "1").write_text("1")
+    paths = [tmp_path / "0", tmp_path / "1"]
+    with pytest.raises(FileNotFoundError, match=str(paths[0])):
+        ObjectDataset(paths)[0]
+    dataset = ObjectDataset(paths, int, skip_missing=True)
+    assert ([it.tolist() for it in DataLoader(dataset, 2)], dataset.skipped) == ([[1]], 1)
+
+
+def test_an_is_valid_file_that_opens_its_argument_is_told_why_it_fails(root, client, caplog):
+    def opens(open_file):
+        def is_valid(path):
+            with contextlib.suppress(OSError), open_file(path, "rb") as file:
+                return file.read(2) == b"\xff\xd8"
+
+        return is_valid
+
+    for is_valid in (opens(open), os.path.getsize):
+        with pytest.raises(FileNotFoundError, match="is_valid_file gets a URL"):
+            ImageFolder(root, is_valid_file=is_valid)
+    assert len(ImageFolder(root, is_valid_file=opens(open), allow_empty=True)) == 0
+    assert "is_valid_file gets a URL" in caplog.text
+    assert len(ImageFolder(root, is_valid_file=opens(client.open))) == 24
 
 
 @pytest.mark.parametrize(
@@ -155,6 +204,9 @@ def test_reading_with_no_manifest_warns_once(urls):
         ("s3://data/train/", {}, "client.list"),
         (["a.jpg"], {}, "not an object URL"),
         ([("s3://data/a", 3)], {}, "not int"),
+        ([("s3://data/a", 5, 5)], {}, "start < end"),
+        ([(__file__, -1, None)], {}, "start < end"),
+        (["https://example.org/a.jpg"], {}, "not an object URL"),
         (["s3://data/a"], {"targets": [1, 2]}, "2 targets for 1 samples"),
     ],
 )

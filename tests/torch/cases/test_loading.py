@@ -1,5 +1,6 @@
 import gc
 import itertools
+import pickle
 import random
 
 import pytest
@@ -8,7 +9,7 @@ import torchvision
 from torch.utils import data
 from torchvision import transforms
 
-from cacheproxy import InvalidRequestError, Job
+from cacheproxy import InvalidRequestError
 from cacheproxy.torch import DataLoader, ImageFolder, ObjectDataset, PrefetchSampler
 from tests.support.daemons import eventually
 
@@ -44,23 +45,6 @@ ORDERS = {
 }
 
 
-@pytest.fixture
-def posted(monkeypatch) -> list[list[int]]:
-    """Each manifest that was posted, as the numbers that end its URLs."""
-    epochs: list[list[int]] = [[]]
-    extend, next_epoch = Job.extend, Job.next_epoch
-
-    def note(urls):
-        epochs[-1].extend(int(url.rpartition("/")[2]) for url in urls)
-        return urls
-
-    monkeypatch.setattr(Job, "extend", lambda job, urls: extend(job, note(urls)))
-    monkeypatch.setattr(
-        Job, "next_epoch", lambda job, urls: epochs.append([]) or next_epoch(job, note(urls))
-    )
-    return epochs
-
-
 def seeded_run(loader_class, dataset, order):
     """A look at one batch, then two epochs, with the trainer drawing random numbers throughout."""
     torch.manual_seed(0)
@@ -79,14 +63,14 @@ def test_a_seeded_run_is_the_same_as_on_local_files(root, photos, bucket, order)
     augment = transforms.Compose([transforms.RandomResizedCrop(4), transforms.ToTensor()])
     local = torchvision.datasets.ImageFolder(photos, augment)
     expected = seeded_run(data.DataLoader, local, ORDERS[order])
-    assert seeded_run(DataLoader, ImageFolder(root, augment), ORDERS[order]) == expected
+    assert seeded_run(data.DataLoader, ImageFolder(root, augment), ORDERS[order]) == expected
     assert bucket.counts().most_gets_of_one_object == 1
 
 
 @pytest.mark.parametrize("order", ORDERS)
 def test_each_epoch_s_manifest_is_the_order_that_is_read(urls, posted, order):
     dataset = ObjectDataset(urls, int)
-    loader = DataLoader(dataset, **ORDERS[order](dataset))
+    loader = data.DataLoader(dataset, **ORDERS[order](dataset))
     epochs = [[n for it in loader for n in torch.as_tensor(it).view(-1).tolist()] for _ in "12"]
     assert posted == epochs
 
@@ -117,32 +101,68 @@ def test_spawned_workers_read_and_count(bucket, urls):
     assert dataset.skipped == 2
 
 
-def test_an_endless_sampler_is_drawn_a_bounded_way_ahead(urls, posted):
-    def forever():
-        chance = random.Random(0)
-        while True:
-            yield chance.randrange(40)
+def forever(drawn):
+    chance = random.Random(0)
+    while True:
+        drawn.append(chance.randrange(40))
+        yield drawn[-1]
 
-    loader = DataLoader(ObjectDataset(urls, int), 10, sampler=forever(), lookahead=100)
-    read = []
+
+def test_an_endless_sampler_is_predicted_a_bounded_way_ahead_and_not_drawn(urls, posted):
+    drawn = []
+    batches = iter(data.DataLoader(ObjectDataset(urls, int), 10, sampler=forever(drawn)))
+    read = [number for batch in itertools.islice(batches, 20) for number in batch.tolist()]
+    assert read == drawn == posted[0][:200]
+    assert 200 < len(posted[0]) <= 200 + 8192 + 10
+
+
+@pytest.mark.parametrize("on", ["loader", "sampler"])
+@pytest.mark.parametrize("lookahead", [1, 100])
+def test_lookahead_draws_that_far_ahead_from_the_sampler_itself(urls, posted, on, lookahead):
+    drawn, read, dataset = [], [], ObjectDataset(urls, int)
+    if on == "loader":
+        loader = DataLoader(dataset, 10, sampler=forever(drawn), lookahead=lookahead)
+    else:
+        sampler = PrefetchSampler(forever(drawn), dataset, lookahead=lookahead)
+        loader = data.DataLoader(dataset, 10, sampler=sampler)
     for batch in itertools.islice(loader, 50):
         read += batch.tolist()
-        assert 70 <= len(posted[0]) - len(read) <= 110
-    assert read == posted[0][:500] == list(itertools.islice(forever(), 500))
+        assert 0.7 * lookahead <= len(drawn) - len(read) <= lookahead + 10
+    assert posted == [drawn]
+    assert read == list(itertools.islice(forever([]), 500))
 
 
-def test_the_wrapper_serves_torch_s_own_loader(urls, posted):
+def test_prefetch_sampler_gives_the_sampler_itself_with_a_job(urls, posted, daemon):
     dataset = ObjectDataset(urls, int)
-    plain = data.DistributedSampler(dataset, 2, 0)
-    sampler = PrefetchSampler(data.DistributedSampler(dataset, 2, 0), dataset)
+    plain, sampler = (data.DistributedSampler(range(40), 2, 0) for _ in "12")
+    assert PrefetchSampler(sampler, dataset) is sampler
+    assert (sampler.job, hasattr(plain, "job")) == (None, False)
     for epoch, loader_class in enumerate([data.DataLoader, DataLoader]):
         sampler.set_epoch(epoch)
         plain.set_epoch(epoch)
-        assert torch.cat(list(loader_class(dataset, 4, sampler=sampler))).tolist() == list(plain)
+        loader = loader_class(dataset, 4, sampler=sampler)
+        assert torch.cat(list(loader)).tolist() == list(plain)
         assert posted[epoch:] == [list(plain)]
+    assert pickle.dumps(sampler) == pickle.dumps(plain)
+    assert [job["job"] for job in daemon.status()["jobs"]] == [sampler.job.name]
+    assert loader.job is sampler.job
+    sampler.close()
+    assert (sampler.job, daemon.status()["jobs"]) == (None, [])
 
 
-def test_a_batch_sampler_may_reuse_its_list_and_fails_in_its_turn(urls):
+def test_prefetch_sampler_takes_a_list_and_a_dataset_that_the_loader_s_hides(urls, posted):
+    class Doubled(data.Dataset):
+        def __getitem__(self, index):
+            return 2 * inner[index]
+
+    inner = ObjectDataset(urls, int)
+    sampler = PrefetchSampler([5, 3, 9], inner)
+    assert next(iter(data.DataLoader(Doubled(), 3, sampler=sampler))).tolist() == [10, 6, 18]
+    assert (posted, len(sampler), sampler.job.status().total) == ([[5, 3, 9]], 3, 3)
+
+
+@pytest.mark.parametrize("lookahead", [None, 100])
+def test_a_batch_sampler_may_reuse_its_list_and_fails_in_its_turn(urls, lookahead):
     def refilled():
         batch = []
         for number in range(3):
@@ -150,7 +170,8 @@ def test_a_batch_sampler_may_reuse_its_list_and_fails_in_its_turn(urls):
             yield batch
         raise RuntimeError("the sampler's own")
 
-    batches = iter(DataLoader(ObjectDataset(urls, int), batch_sampler=refilled()))
+    dataset = ObjectDataset(urls, int)
+    batches = iter(DataLoader(dataset, batch_sampler=refilled(), lookahead=lookahead))
     assert [next(batches).tolist() for _ in range(3)] == [[0, 10], [1, 11], [2, 12]]
     with pytest.raises(RuntimeError, match="own"):
         next(batches)
@@ -174,6 +195,25 @@ def test_wrapped_datasets_are_seen_through(urls, posted):
     joined = data.Subset(whole, [7, 3]) + Reversed(ObjectDataset(urls[10:12], int))
     stacked = data.StackDataset(a=joined, b=data.TensorDataset(torch.arange(4)))
     assert next(iter(DataLoader(stacked, 4)))["a"].tolist() == posted[0] == [7, 3, 11, 10]
+
+
+def test_a_wrapper_may_ask_a_split_for_its_urls(urls, posted):
+    class Augmented(data.Dataset):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __len__(self):
+            return len(self.inner)
+
+        def __getitem__(self, index):
+            return -self.inner[index]
+
+        def sample_urls(self, index):
+            return self.inner.sample_urls(index)
+
+    train, _ = data.random_split(ObjectDataset(urls, int), [30, 10])
+    assert (-torch.cat(list(data.DataLoader(Augmented(train), 4)))).tolist() == train.indices
+    assert posted == [train.indices]
 
 
 def test_a_dataset_that_names_no_objects():
