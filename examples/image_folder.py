@@ -9,9 +9,10 @@ The folder holds train/CLASS/*.jpg and val/CLASS/*.jpg. A local folder works too
 import argparse
 
 import torch
+from torch.utils.data import DataLoader
 from torchvision import models, transforms
 
-from cacheproxy.torch import DataLoader, ImageFolder
+from cacheproxy.torch import ImageFolder
 
 
 def augmentation(side: int):

@@ -11,10 +11,10 @@ import argparse
 
 import torch
 from torch import distributed, nn
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 from torchvision import transforms
 
-from cacheproxy.torch import DataLoader, ImageFolder
+from cacheproxy.torch import ImageFolder
 
 
 def main():

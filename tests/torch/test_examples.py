@@ -1,17 +1,15 @@
-"""The examples, as a user runs them: real frameworks, real JPEGs, and the simulated bucket."""
+"""The examples, as a user runs them: real frameworks, real JPEGs, and a bucket."""
 
-import os
 import re
-import socket
-import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 from PIL import Image, ImageStat
 
 from tests.support.photos import make_photo_dataset
-from tests.support.programs import ROOT, require_environment
+from tests.torch.launching import run_script
 
 IMAGES = 48
 
@@ -25,17 +23,7 @@ def photos(tmp_path_factory):
 
 @pytest.fixture
 def run(daemon):
-    python = require_environment("torch")
-
-    def run(*arguments, **variables) -> str:
-        env = {**os.environ, "CACHEPROXY_URL": daemon.url, "OMP_NUM_THREADS": "1", **variables}
-        command = [python, *map(str, arguments)]
-        ran = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-        assert ran.returncode == 0, ran.stderr[-5000:]
-        assert "NoManifestWarning" not in ran.stderr
-        return ran.stdout
-
-    return run
+    return partial(run_script, daemon.url)
 
 
 def numbers_after(word: str, output: str) -> list[float]:
@@ -87,16 +75,7 @@ def test_reused_buffers_hold_every_image_in_every_epoch(run, bucket, photos):
 
 def test_two_torchrun_ranks_list_once_and_fetch_each_object_once(run, bucket, photos, daemon):
     bucket.put_folder(photos, "train/")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    output = run(
-        *("-m", "torch.distributed.run", "--nproc-per-node=2"),
-        *("--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"),
-        *("examples/torchrun_ranks.py", "s3://data/train", "--epochs=3"),
-        GLOO_SOCKET_IFNAME="lo",
-        # torch's store would ask the name server what its loopback address is called.
-        RES_OPTIONS="attempts:0",
-    )
+    output = run("examples/torchrun_ranks.py", "s3://data/train", "--epochs=3", ranks=2)
     assert output.count(f"{IMAGES} images") == 3
     assert_each_fetched_once(bucket)
     assert sum(daemon.metrics().reads().values()) == 3 * IMAGES
@@ -125,3 +104,37 @@ def test_ray_workers_fetch_each_object_once(run, bucket, photos, daemon):
     assert numbers_after("value", output) == pytest.approx([mean_value(photos)] * 2, abs=0.01)
     assert sum(daemon.metrics().reads().values()) == 2 * IMAGES
     assert_each_fetched_once(bucket)
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("framework", ["lightning", "hugging_face"])
+def test_a_trainer_s_losses_on_minio_are_those_on_local_files(
+    minio, start_daemon, tmp_path, framework
+):
+    name = minio.new_bucket()
+    files = make_photo_dataset(tmp_path / "train", per_class=64, side_px=48)
+    for key, path in files.items():
+        minio.put(name, f"train/{key}", path.read_bytes())
+    flags = f"--s3-endpoint={minio.endpoint}", f"--allow-write=s3://{name}/run/"
+    daemon = start_daemon(*flags, signed=True)
+
+    def losses(data, output) -> list[float]:
+        arguments = [f"examples/{framework}_trainer.py", data, "--epochs=2", "--side=32"]
+        arguments += [f"--output={output}"]
+        if framework == "lightning":
+            # It starts the second rank itself.
+            printed = run_script(daemon.url, *arguments, "--devices=2")
+        else:
+            printed = run_script(daemon.url, *arguments, ranks=2)
+        return numbers_after("loss", printed)
+
+    expected = losses(tmp_path / "train", tmp_path / "local")
+    assert sum(daemon.metrics().reads().values()) == 0
+    output = f"cacheproxy://s3/{name}/run" if framework == "lightning" else tmp_path / "run"
+    assert losses(f"s3://{name}/train", output) == expected
+    assert len(expected) == 24
+    assert sum(expected[-6:]) < sum(expected[:6])
+    assert daemon.metrics().reads()["prefetched"] > len(files) / 2
+    if framework == "lightning":
+        stored = minio.client.list_objects_v2(Bucket=name, Prefix="run/")["Contents"]
+        assert {Path(it["Key"]).suffix for it in stored} >= {".ckpt", ".csv"}
