@@ -20,6 +20,7 @@ class Needs(NamedTuple):
 NEEDS = {
     "endpoints": Needs(("benchmarks", "clients")),
     "peers": Needs(("peers",), ("nginx", "rclone", "wrk")),
+    "prediction": Needs(("torch",)),
     "tensorflow_jobs": Needs(("tensorflow",)),
     "torch_jobs": Needs(("torch",)),
 }
