@@ -12,6 +12,7 @@ from typing import Any
 from torch.utils.data import Sampler
 
 from cacheproxy._client.client import Client
+from cacheproxy._client.jobs import Job
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy.torch._loader_job import LoaderJob, checked_lookahead
 from cacheproxy.torch._nesting import names_urls
@@ -43,9 +44,6 @@ class PrefetchSampler(Sampler[Any]):
         client: By default the dataset's.
     """
 
-    job = _JobAttribute("job")
-    close = _JobAttribute("close")
-
     def __new__(cls, sampler: Any = None, *args: Any, **kwargs: Any) -> Any:
         if cls is not PrefetchSampler or not _takes_attributes(sampler):
             return super().__new__(cls)
@@ -75,6 +73,17 @@ class PrefetchSampler(Sampler[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.sampler)
+
+    @property
+    def job(self) -> Job | None:
+        """The job, from a loader's first epoch on. Its ``status()`` is that of the present one."""
+        found = LoaderJob.attached_to(self)
+        return None if found is None else found.job
+
+    def close(self) -> None:
+        """End the job. Another epoch would start a new one."""
+        if found := LoaderJob.attached_to(self):
+            found.close()
 
 
 def _takes_attributes(sampler: object) -> bool:
