@@ -52,12 +52,15 @@ class OriginCounters:
     requests: dict[str, int] = field(default_factory=Counter)
     # Failed attempts, by error code.
     errors: dict[str, int] = field(default_factory=Counter)
+    # Those that were throttled, by bucket.
+    throttled: dict[str, int] = field(default_factory=Counter)
     # Until the answer's headers.
     latency: Durations = field(default_factory=Durations)
     fetched_bytes: int = 0
     retries: int = 0
     hedges: int = 0
     in_flight: int = 0
+    # The lowest among its buckets.
     concurrency_limit: int = 0
 
     def add(self, changes: "OriginCounters") -> None:
@@ -75,6 +78,7 @@ class OriginCounters:
         """Count from zero, after another process has taken the counts."""
         self.requests.clear()
         self.errors.clear()
+        self.throttled.clear()
         self.latency = Durations()
         self.fetched_bytes = self.retries = self.hedges = 0
 

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 
-from cacheproxy._daemon.blocks import Block, CachedObject, block_length
+from cacheproxy._daemon.blocks import NOT_DUE, Block, CachedObject, block_length
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.engine.ledger import Ledger
 from cacheproxy._daemon.policy.eviction import Need, Planner
@@ -47,6 +47,8 @@ class Cache:
         self.blocks = 0
         # Clear while nobody knows how much the folder holds.
         self.admitting = asyncio.Event()
+        # Told when a block goes that a job has yet to read.
+        self.on_loss: Callable[[], None] = lambda: None
         self._counters = counters
         self._clock = clock
         self._bare: OrderedDict[str, None] = OrderedDict()
@@ -81,9 +83,9 @@ class Cache:
             del self.objects[cached.url]
             self._bare.pop(cached.url, None)
 
-    def drop_block(self, block: Block) -> None:
+    def drop_block(self, block: Block, *, for_room: bool = False) -> None:
         cached = block.owner
-        self._delete(block)
+        self._delete(block, for_room=for_room)
         if not cached.has_blocks:
             del self.objects[cached.url]
             if cached.size > BLOCK_BYTES:
@@ -159,11 +161,13 @@ class Cache:
             return False
         self._counters.evicted_blocks += 1
         self._counters.evicted_bytes += victim.length
-        self.drop_block(victim)
+        self.drop_block(victim, for_room=True)
         return True
 
-    def _delete(self, block: Block) -> None:
-        self.planner.remove(block)
+    def _delete(self, block: Block, *, for_room: bool = False) -> None:
+        if block.rank != NOT_DUE:
+            self.on_loss()
+        self.planner.remove(block, for_room=for_room)
         block.owner.remove(block)
         self.blocks -= 1
         self.disk.delete(file_of(block))

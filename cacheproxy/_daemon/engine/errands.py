@@ -121,7 +121,7 @@ class Errands:
         size = requests * run.reserved_bytes_each
         self._cache.space.reserved_bytes += size
         run.lease.job.lead_bytes += size
-        self._visits.count(run.lease, run.manifest, run.first.store, requests, size)
+        self._visits.count(run.lease, run.manifest, run.first, requests, size)
         self._requests.count_elsewhere(run.first.store, requests)
 
     def _take(self, errand: _Errand, outcome: Outcome) -> None:

@@ -1,6 +1,8 @@
 """A posted manifest: its entries, and what has become of them."""
 
 import asyncio
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,8 +12,6 @@ from cacheproxy._daemon.policy.plan import Job, Plan
 from cacheproxy._daemon.store.pages import Pages
 from cacheproxy._protocol.limits import MAX_REPORTED_FAILURES
 from cacheproxy._protocol.urls import ObjectUrl
-
-_MOST_TO_RETRY = 16_384
 
 
 @dataclass(slots=True, eq=False)
@@ -52,9 +52,8 @@ class Manifest:
         self.changed = 0
         self.changed_urls: list[str] = []
         self._failures: dict[int, Failure] = {}
-        # Entries that failed in an outage. Each gets one more visit when the origin is back.
-        self._to_retry: list[int] = []
-        self._retried: set[int] = set()
+        # The buckets whose entries wait for a retry, and since when on the monotonic clock.
+        self._failing_since: dict[ObjectUrl, float] = {}
 
     @property
     def state(self) -> ManifestState:
@@ -62,31 +61,40 @@ class Manifest:
             return "cancelled"
         if self.in_flight or self.is_growing:
             return "running"
-        if not self.plan.live or not (self.large or self.plan.cursor.next_to_visit() is not None):
+        if not self.plan.live or not (self.large or self.next_to_visit() is not None):
             return "done"
         return self.held_up or "running"
+
+    def next_to_visit(self) -> int | None:
+        return None if self.plan.awaits_reader else self.plan.cursor.next_to_visit()
 
     def note_ready(self, size: int, *, was_fetched: bool = False, count: int = 1) -> None:
         self.ready += count
         self.ready_bytes += size
         self.fetched_objects += count if was_fetched else 0
 
-    def note_failure(self, position: int, failure: Failure, *, may_pass: bool = False) -> None:
+    def note_failure(self, position: int, failure: Failure, retry_at: ObjectUrl | None) -> None:
+        """With ``retry_at``, the entry is due again once that bucket has served a later request."""
+        cursor = self.plan.cursor
+        if not cursor.is_passed(position) and cursor.is_new(position):
+            self.plan.lost -= 1  # It lost a block during its visit, and was never ready.
+        cursor.fail(position, may_pass=retry_at is not None)
         self.failed += 1
         if len(self._failures) < MAX_REPORTED_FAILURES:
             self._failures[position] = failure
-        if may_pass and position not in self._retried and len(self._to_retry) < _MOST_TO_RETRY:
-            self._to_retry.append(position)
+        if retry_at is not None:
+            self._failing_since.setdefault(retry_at._replace(key=""), time.monotonic())
 
-    def retry_failures(self) -> None:
-        positions, self._to_retry = self._to_retry, []
-        if len(self._retried) > _MOST_TO_RETRY:
-            self._retried.clear()
-        for position in positions:
-            if self.plan.live and self.plan.cursor.unvisit(position):
-                self._retried.add(position)
-                self._failures.pop(position, None)
-                self.failed -= 1
+    def retry_failures(self, served_at: Callable[[ObjectUrl], float]) -> None:
+        if any(served_at(bucket) > since for bucket, since in self._failing_since.items()):
+            cursor = self.plan.cursor
+            self._failing_since.clear()
+            self.failed -= cursor.retry()
+            self._failures = {
+                position: failure
+                for position, failure in self._failures.items()
+                if cursor.is_passed(position) or not cursor.is_new(position)
+            }
 
     def note_change(self, url: str) -> None:
         self.changed += 1
@@ -134,6 +142,8 @@ class Lease:
     # Its bucket's latency has been reported.
     is_judged: bool = False
     in_flight_bytes: int = 0
+    # Of the bucket that it last fetched from.
+    latency_s: float = 0.0
 
     def idle_s(self, now: float) -> float:
         if self.in_flight or self.posting.locked():

@@ -19,9 +19,7 @@ from cacheproxy._daemon.engine.status import Failure
 from cacheproxy._daemon.engine.tasks import Tasks
 from cacheproxy._daemon.engine.visits import Visits
 from cacheproxy._daemon.objects import Entry, url_of
-from cacheproxy._daemon.origin.pool import KEEP_ALIVE_S
 from cacheproxy._daemon.policy import window
-from cacheproxy._daemon.policy.ramp import Ramp
 from cacheproxy._daemon.policy.timing import ByteRate
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import CacheProxyError
@@ -77,13 +75,14 @@ class Prefetcher:
         self._timer: asyncio.TimerHandle | None = None
         self._reads_seen = 0
         self._short_turns = 0
-        self._recoveries = 0
-        self._latency_s = self._lag_s = 0.0
-        self._ramps = {store: Ramp(KEEP_ALIVE_S) for store in stores_with_tls}
-        self._most_in_flight: dict[str, int] = {}
+        self._lag_s = 0.0
+        self._stores_with_tls = frozenset(stores_with_tls)
+        # By bucket, as found in this turn.
+        self._most_in_flight: dict[tuple[str, str], int] = {}
         bytes_per_s = requests.settings.prefetch_bytes_per_s
         self._rate = None if bytes_per_s is None else ByteRate(bytes_per_s, time.monotonic())
         visits.on_end = self._note_end
+        cache.on_loss = self.wake
 
     def wake(self) -> None:
         self._has_work.set()
@@ -137,11 +136,9 @@ class Prefetcher:
     def _turn(self) -> bool:
         """True if there is more to do at once."""
         manifests = [m for lease in self._leases.values() for m in lease.manifests]
-        if self._recoveries != self._requests.recoveries:
-            self._recoveries = self._requests.recoveries
-            for manifest in manifests:
-                manifest.retry_failures()
-        self._set_limits()
+        for manifest in manifests:
+            manifest.retry_failures(lambda url: self._requests.bucket(url).served_at)
+        self._most_in_flight.clear()
         is_indexing = any(map(self.index, manifests))
         is_tidying = self._cache.planner.tidy(self._clock(), _STEPS_A_TURN)
         leases = [lease for lease in self._leases.values() if lease.manifests]
@@ -150,26 +147,13 @@ class Prefetcher:
                 leases.remove(lease)
         return bool(leases) or is_indexing or is_tidying
 
-    def _set_limits(self) -> None:
-        for store, concurrency in self._requests.concurrency.items():
-            most = concurrency.limit
-            if (ramp := self._ramps.get(store)) is not None:
-                width = ramp.width(
-                    in_flight=self.visits.in_flight[store],
-                    answers=concurrency.total_answers,
-                    now=time.monotonic(),
-                    lag_s=self._lag_s,
-                )
-                most = min(most, width)
-            self._most_in_flight[store] = most
-
     def _steps(self) -> int:
         # Of any object, so that a reader with no manifest is not kept waiting either.
         total = sum(self._counters.reads.values())
         reads, self._reads_seen = total - self._reads_seen, total
         if reads:
             self._short_turns = _SHORT_TURNS if reads <= _MOST_SINGLE_READS else 0
-        if not (self._short_turns and self.visits.in_flight_bytes):
+        if not (self._short_turns and self.visits.load.reserved_bytes):
             return _STEPS_A_TURN
         self._short_turns -= 1
         return _STEPS_A_SHORT_TURN
@@ -192,7 +176,7 @@ class Prefetcher:
             return "finished"
         if manifest.large:
             return self._next_block(lease, manifest, manifest.large[min(manifest.large)])
-        position = plan.cursor.next_to_visit()
+        position = manifest.next_to_visit()
         if position is None:
             return "finished"
         entries = self._entries(manifest, position, 1) if position < plan.indexed else []
@@ -204,24 +188,24 @@ class Prefetcher:
         job, cursor = lease.job, manifest.plan.cursor
         text = url_of(entry)
         likely_bytes = window.room_to_reserve_bytes(job)
-        need = window.need_for(manifest.plan, position, self._conditions(text, likely_bytes))
+        need = window.need_for(manifest.plan, position, self._conditions(lease, text, likely_bytes))
         if need is None:
             return "full" if manifest.plan.warm else "ahead"
         if text in self._cache.objects and self._pass_cached(manifest, position):
             return "moved"
-        most_probes = window.most_probes(job, self._cache.space.limit_bytes)
-        if self._spare_requests(text[:2]) <= 0 or (most_probes and lease.probes >= most_probes):
-            return "busy"
-        is_fetch = not self.visits.has_first_block(entry)
-        if is_fetch and window.is_in_no_hurry(manifest.plan, lease.in_flight, self._latency_s):
-            return "busy"
         try:
             url = parse_url(text)
             self._access.check_read(url)
         except CacheProxyError as error:
             cursor.visit(position)
-            manifest.note_failure(position, Failure(text, error.code, str(error)))
+            manifest.note_failure(position, Failure(text, error.code, str(error)), None)
             return "moved"
+        most_probes = window.most_probes(job, self._cache.space.limit_bytes)
+        if self._spare_requests(url) <= 0 or (most_probes and lease.probes >= most_probes):
+            return "busy"
+        is_fetch = not self.visits.has_first_block(entry)
+        if is_fetch and window.is_in_no_hurry(manifest.plan, lease.in_flight, lease.latency_s):
+            return "busy"
         terms = Terms(need, ahead=True)
         if is_fetch:
             texts = self._for_workers(manifest, position, url, likely_bytes)
@@ -247,7 +231,7 @@ class Prefetcher:
         settings, space = self._requests.settings, self._cache.space
         is_rationed = self._rate is not None or settings.prefetch_job_bytes is not None
         most = 1 if is_rationed else window.longest_run(size, space.limit_bytes, space.files)
-        most = min(most, self._spare_requests(url.store), plan.indexed - first)
+        most = min(most, self._spare_requests(url), plan.indexed - first)
         entries = manifest.pages.get(first, plan.cursor.count_new(first, most))
         texts = self._errands.suitable(entries, url)
         return texts if self._access.may_read_all(texts) else texts[:1]
@@ -273,10 +257,11 @@ class Prefetcher:
         if visit.rest:
             index = visit.rest[0]
             length = block_length(cached.size, index)
-            need = window.need_for(plan, visit.position, self._conditions(visit.text, length))
+            conditions = self._conditions(lease, visit.text, length)
+            need = window.need_for(plan, visit.position, conditions)
             if need is None:
                 return "full" if plan.warm else "ahead"
-            if self._spare_requests(visit.url.store) <= 0:
+            if self._spare_requests(visit.url) <= 0:
                 return "busy"
             terms = Terms(need, ahead=True)
             if self.visits.is_missing(visit, index):
@@ -304,8 +289,7 @@ class Prefetcher:
         if not cache.admitting.is_set() or not cache.disk.takes_writes:
             return "busy"
         charge = cache.space.charge(str(url), size)
-        in_flight_bytes = self.visits.in_flight_bytes
-        if in_flight_bytes and in_flight_bytes + count * charge > self._memory.background_bytes:
+        if self._is_over_its_share(url, count * charge):
             return "busy"
         most_bytes = self._requests.settings.prefetch_job_bytes
         if most_bytes is not None and job.fetched_bytes + lease.in_flight_bytes >= most_bytes:
@@ -317,25 +301,46 @@ class Prefetcher:
             min(count * charge, cache.space.limit_bytes // 2), terms.need, count
         ):
             # Generous reservations may be all that is in the way.
-            manifest.plan.outgrew_cache |= not self.visits.in_flight_bytes
+            manifest.plan.outgrew_cache |= not self.visits.load.reserved_bytes
             return "full" if manifest.plan.warm else "ahead"
         if self._rate is not None:
             self._rate.spend(charge, time.monotonic())
-        self._latency_s = self._requests.latency_s(url)
+        lease.latency_s = self._requests.latency_s(url)
         terms.reserved_bytes = charge
         return "moved"
 
-    def _conditions(self, text: str, size: int) -> window.Conditions:
+    def _conditions(self, lease: Lease, text: str, size: int) -> window.Conditions:
         space = self._cache.space
         has_free_space = space.fits(space.charge(text, size))
         return window.Conditions(
-            space.limit_bytes, has_free_space, len(self._leases), self._latency_s
+            space.limit_bytes, has_free_space, len(self._leases), lease.latency_s
         )
 
-    def _spare_requests(self, store: str) -> int:
-        most, in_flight = self._most_in_flight.get(store), self.visits.in_flight
-        spare = self._requests.settings.prefetch_requests - in_flight.total()
-        return spare if most is None else min(spare, most - in_flight[store])
+    def _is_over_its_share(self, url: ObjectUrl, more_bytes: int) -> bool:
+        """Of the memory and the room for fetches in flight. A bucket may always have one."""
+        visits = self.visits
+        if not (own_bytes := visits.load_of(url).reserved_bytes):
+            return False
+        budget = min(self._memory.background_bytes, self._cache.space.limit_bytes // 2)
+        share = window.bucket_share(budget, visits.load.reserved_bytes - own_bytes)
+        # A request that is not answered has filled no memory, so an equal part is safe to take.
+        return own_bytes + more_bytes > max(share, budget // max(2, len(visits.loads)))
+
+    def _spare_requests(self, url: ObjectUrl) -> int:
+        own = self.visits.load_of(url).requests
+        if (most := self._most_in_flight.get(url[:2])) is None:
+            most = self._most_in_flight[url[:2]] = self._width(url, own)
+        others = self.visits.load.requests - own
+        return min(most, window.bucket_share(self._requests.most_prefetches, others)) - own
+
+    def _width(self, url: ObjectUrl, in_flight: int) -> int:
+        bucket = self._requests.bucket(url)
+        limit, answers = bucket.concurrency.limit, bucket.concurrency.total_answers
+        if url.store not in self._stores_with_tls:
+            return limit
+        now, lag_s = time.monotonic(), self._lag_s
+        width = bucket.ramp.width(in_flight=in_flight, answers=answers, now=now, lag_s=lag_s)
+        return min(limit, width)
 
     def _entries(self, manifest: Manifest, position: int, most: int) -> list[Entry]:
         entries = manifest.pages.get(position, most)

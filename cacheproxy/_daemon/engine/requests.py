@@ -5,7 +5,7 @@ import random
 import resource
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol, TypeVar
 
@@ -14,6 +14,8 @@ from cacheproxy._daemon.engine.race import NoAnswerError, Race
 from cacheproxy._daemon.engine.settings import EngineSettings
 from cacheproxy._daemon.engine.tasks import Tasks
 from cacheproxy._daemon.origin.base import Origin
+from cacheproxy._daemon.origin.pool import KEEP_ALIVE_S
+from cacheproxy._daemon.policy.ramp import Ramp
 from cacheproxy._daemon.policy.timing import Concurrency, Hedging, backoff_s
 from cacheproxy._protocol.errors import (
     CacheProxyError,
@@ -35,7 +37,7 @@ Call = Callable[[Origin], Awaitable[T]]
 # For a bucket that has never answered, or is known to be down. Others get the whole deadline.
 _MOST_FAILURES = 8
 _MOST_REQUESTS = 2048
-_MOST_LANES = 4096
+_MOST_BUCKETS = 4096
 # The loop's timers can ring a moment early.
 _TIMER_SLACK_S = 0.005
 
@@ -47,8 +49,28 @@ class Lane:
     op: str
     origin: Origin
     counters: OriginCounters
-    concurrency: Concurrency
+    bucket: "Bucket"
     hedging: Hedging
+
+
+@dataclass(slots=True)
+class Bucket:
+    """One bucket's limits and health, which its trouble changes for no other."""
+
+    store: str
+    slots: asyncio.Semaphore
+    # Of prefetches.
+    concurrency: Concurrency
+    ramp: Ramp = field(default_factory=partial(Ramp, KEEP_ALIVE_S))
+    lanes: dict[str, Lane] = field(default_factory=dict)
+    # Its latest request failed in all its attempts.
+    is_down: bool = False
+    # When the latest request began that succeeded, on the monotonic clock.
+    served_at: float = 0.0
+
+    @property
+    def was_well(self) -> bool:
+        return not self.is_down and any(lane.hedging.typical_s for lane in self.lanes.values())
 
 
 @dataclass(slots=True)
@@ -81,20 +103,29 @@ class Requests:
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         most = _MOST_REQUESTS if descriptors < 0 else min(_MOST_REQUESTS, descriptors // 4)
         # Prefetch leaves a quarter of the requests to reads that are waiting.
-        most_prefetches = max(1, min(settings.prefetch_requests, most * 3 // 4))
-        self.concurrency = {store: Concurrency(most_prefetches) for store in origins}
-        # How often a bucket has answered again after an outage.
-        self.recoveries = 0
+        self.most_prefetches = max(1, most * 3 // 4)
         self._counters = counters
         self._origins = origins
         self._tasks = tasks
         self._slots = asyncio.Semaphore(most)
-        self._lanes: dict[tuple[str, str, str], Lane] = {}
-        self._down: set[tuple[str, str]] = set()
+        # A bucket leaves an eighth to the others.
+        self._slots_a_bucket = most - most // 8
+        self._buckets: dict[tuple[str, str], Bucket] = {}
+
+    def bucket(self, url: ObjectUrl) -> Bucket:
+        bucket = self._buckets.get(url[:2])
+        if bucket is None:
+            if len(self._buckets) >= _MOST_BUCKETS:
+                self._buckets.clear()
+            concurrency = Concurrency(min(self.settings.prefetch_requests, self.most_prefetches))
+            bucket = Bucket(url.store, asyncio.Semaphore(self._slots_a_bucket), concurrency)
+            self._buckets[url[:2]] = bucket
+            counters = self._counters.origins[url.store]
+            counters.concurrency_limit = counters.concurrency_limit or concurrency.limit
+        return bucket
 
     def latency_s(self, url: ObjectUrl) -> float:
-        lane = self._lanes.get((url.store, url.bucket, "get"))
-        return 0.0 if lane is None else lane.hedging.typical_s
+        return self.lane(url, "get").hedging.typical_s
 
     def fastest_s(self, url: ObjectUrl) -> float:
         """The bucket's best recent latency, which a busy daemon does not inflate."""
@@ -104,33 +135,26 @@ class Requests:
         self._counters.origins[store].in_flight += begun
 
     def note_answer_elsewhere(self, url: ObjectUrl, latency_s: float) -> None:
-        lane = self.lane(url, "get")
-        lane.hedging.note_answer(latency_s)
-        _note_load(lane, throttled=False)
-        self._note_up(url)
+        self._note_success(self.lane(url, "get"), time.monotonic() - latency_s, latency_s)
 
     def add_counters(self, by_store: Mapping[str, OriginCounters]) -> None:
         """Count the requests of another process."""
         for store, counters in by_store.items():
             self._counters.origins[store].add(counters)
-            for _ in range(counters.errors.get(OriginThrottledError.code, 0)):
-                self.concurrency[store].note_answer(throttled=True)
+            for name, count in counters.throttled.items():
+                for _ in range(count):
+                    self._note_load(self.bucket(ObjectUrl(store, name, "")), throttled=True)
 
     def is_down(self, url: ObjectUrl) -> bool:
-        """Whether the bucket's latest request failed in all its attempts."""
-        return url[:2] in self._down
+        bucket = self._buckets.get(url[:2])
+        return bucket is not None and bucket.is_down
 
     def lane(self, url: ObjectUrl, op: str) -> Lane:
-        lane = self._lanes.get((url.store, url.bucket, op))
-        if lane is None:
-            if len(self._lanes) >= _MOST_LANES:
-                self._lanes.clear()
-                self._down.clear()
-            counters, concurrency = self._counters.origins[url.store], self.concurrency[url.store]
-            counters.concurrency_limit = concurrency.limit
-            lane = Lane(op, self._origins[url.store], counters, concurrency, Hedging())
-            self._lanes[url.store, url.bucket, op] = lane
-        return lane
+        bucket = self.bucket(url)
+        if op not in bucket.lanes:
+            origin, counters = self._origins[url.store], self._counters.origins[url.store]
+            bucket.lanes[op] = Lane(op, origin, counters, bucket, Hedging())
+        return bucket.lanes[op]
 
     async def ask(self, url: ObjectUrl, op: str, call: Call[T]) -> T:
         """Make a call that is safe to repeat."""
@@ -163,11 +187,11 @@ class Requests:
         # A lone failure is most often a kept connection that the origin had closed.
         is_lone = failures.count == 1 and type(error) is OriginUnavailableError
         pause_s = 0.0 if is_lone else backoff_s(failures.count, random.random())
-        may_pass = isinstance(error, OriginThrottledError) or self._was_well(url)
+        may_pass = isinstance(error, OriginThrottledError) or self.bucket(url).was_well
         if (
             failures.count >= _MOST_FAILURES and not may_pass
         ) or time.monotonic() + pause_s >= failures.give_up_at:
-            self._down.add(url[:2])
+            self.bucket(url).is_down = True
             raise cause
         self._counters.origins[url.store].retries += 1
         await asyncio.sleep(pause_s)
@@ -183,24 +207,12 @@ class Requests:
         lane.hedging.note_request()
         while True:
             try:
-                answer = await self._race(url, lane, call, discard, failures.give_up_at)
+                return await self._race(url, lane, call, discard, failures.give_up_at)
             except OriginUnavailableError as error:
                 await self.pause_after(url, error, failures)
             except CacheProxyError:
-                self._note_up(url)  # A refusal is an answer too.
+                lane.bucket.is_down = False  # A refusal is an answer too.
                 raise
-            else:
-                self._note_up(url)
-                return answer
-
-    def _was_well(self, url: ObjectUrl) -> bool:
-        lanes = (self._lanes.get((url.store, url.bucket, op)) for op in ("get", "stat", "list"))
-        return not self.is_down(url) and any(lane and lane.hedging.typical_s for lane in lanes)
-
-    def _note_up(self, url: ObjectUrl) -> None:
-        if self._down and self.is_down(url):
-            self._down.remove(url[:2])
-            self.recoveries += 1
 
     async def _race(
         self,
@@ -212,7 +224,7 @@ class Requests:
     ) -> T:
         """The first answer of an attempt and its hedges."""
         patience_s = min(self.settings.first_byte_timeout_s, give_up_at - time.monotonic())
-        attempt = partial(self._attempt, lane, call)
+        attempt = partial(self._attempt, url, lane, call)
         race = Race(attempt, discard, lane.hedging, lane.counters, self._tasks)
         try:
             return await race.run(patience_s)
@@ -223,9 +235,9 @@ class Requests:
                 "--first-byte-timeout and --read-deadline"
             ) from None
 
-    async def _attempt(self, lane: Lane, call: Call[T]) -> T:
+    async def _attempt(self, url: ObjectUrl, lane: Lane, call: Call[T]) -> T:
         counters = lane.counters
-        async with self._slots:
+        async with lane.bucket.slots, self._slots:
             counters.requests[lane.op] += 1
             counters.in_flight += 1
             began_at = time.monotonic()
@@ -234,20 +246,29 @@ class Requests:
             except CacheProxyError as error:
                 counters.errors[error.code] += 1
                 if isinstance(error, OriginThrottledError):
-                    _note_load(lane, throttled=True)
+                    counters.throttled[url.bucket] += 1
+                    self._note_load(lane.bucket, throttled=True)
                 raise
             finally:
                 counters.in_flight -= 1
         latency_s = time.monotonic() - began_at
         counters.latency.add(latency_s)
-        lane.hedging.note_answer(latency_s)
-        _note_load(lane, throttled=False)
+        self._note_success(lane, began_at, latency_s)
         return answer
 
+    def _note_success(self, lane: Lane, began_at: float, latency_s: float) -> None:
+        bucket = lane.bucket
+        lane.hedging.note_answer(latency_s)
+        bucket.is_down, bucket.served_at = False, max(bucket.served_at, began_at)
+        self._note_load(bucket, throttled=False)
 
-def _note_load(lane: Lane, *, throttled: bool) -> None:
-    lane.concurrency.note_answer(throttled=throttled)
-    lane.counters.concurrency_limit = lane.concurrency.limit
+    def _note_load(self, bucket: Bucket, *, throttled: bool) -> None:
+        limit = bucket.concurrency.limit
+        bucket.concurrency.note_answer(throttled=throttled)
+        if bucket.concurrency.limit != limit:
+            others = (other for other in self._buckets.values() if other.store == bucket.store)
+            lowest = min(each.concurrency.limit for each in (bucket, *others))
+            self._counters.origins[bucket.store].concurrency_limit = lowest
 
 
 def _close(download: _Closable) -> None:

@@ -1,7 +1,7 @@
 """Fetches the entries that the prefetcher has picked, and records what came of each."""
 
-from collections import Counter
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from typing import Any
 
 from cacheproxy._daemon.blocks import CachedObject, block_count, blocks_between
@@ -14,7 +14,7 @@ from cacheproxy._daemon.engine.status import Failure
 from cacheproxy._daemon.engine.tasks import Tasks, shareable
 from cacheproxy._daemon.objects import Entry, ObjectInfo, url_of
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
-from cacheproxy._protocol.errors import CacheProxyError, OriginUnavailableError
+from cacheproxy._protocol.errors import CacheProxyError, NotFoundError
 from cacheproxy._protocol.urls import ObjectUrl, shown
 
 # The first burst opens connections, so latency is judged later if the job goes on.
@@ -28,6 +28,14 @@ class _DoesNotFitError(CacheProxyError):
 
 class _DiskFailedError(CacheProxyError):
     code = "disk_failed"
+
+
+@dataclass(slots=True)
+class Load:
+    """Prefetches in flight, and the bytes that are reserved for them."""
+
+    requests: int = 0
+    reserved_bytes: int = 0
 
 
 def wanted_of(entry: Entry, size: int) -> tuple[range, int]:
@@ -48,8 +56,9 @@ class Visits:
         tasks: Tasks,
         clock: Callable[[], float],
     ) -> None:
-        self.in_flight: Counter[str] = Counter()
-        self.in_flight_bytes = 0
+        self.load = Load()
+        # Only the buckets that have some.
+        self.loads: dict[tuple[str, str], Load] = {}
         # Told how many more bytes were fetched than reserved, whenever a request ends.
         self.on_end: Callable[[int], None] = lambda unforeseen_bytes: None
         self.on_latency: list[Callable[[str, ObjectUrl, ObjectInfo, float], None]] = []
@@ -103,6 +112,7 @@ class Visits:
         self, lease: Lease, manifest: Manifest, visit: Visit, entry: Entry, terms: Terms
     ) -> None:
         lease.probes += 1
+        manifest.plan.checking.add(visit.position)
         self._start(
             lease, manifest, visit, terms, self._entry(lease, manifest, visit, entry, terms)
         )
@@ -119,13 +129,23 @@ class Visits:
             if not visit.in_flight and not visit.has_failed:
                 manifest.note_ready(visit.size, was_fetched=visit.was_fetched)
 
-    def count(self, lease: Lease, manifest: Manifest, store: str, begun: int, size: int) -> None:
+    def count(
+        self, lease: Lease, manifest: Manifest, url: ObjectUrl, begun: int, size: int
+    ) -> None:
         """Of requests and their reserved bytes. Those that have ended count negative."""
-        self.in_flight[store] += begun
+        of_bucket = self.load_of(url)
+        for load in (self.load, of_bucket):
+            load.requests += begun
+            load.reserved_bytes += size
+        self.loads[url[:2]] = of_bucket
+        if not of_bucket.requests:
+            del self.loads[url[:2]]
         lease.in_flight += begun
         manifest.in_flight += begun
-        self.in_flight_bytes += size
         lease.in_flight_bytes += size
+
+    def load_of(self, url: ObjectUrl) -> Load:
+        return self.loads.get(url[:2]) or Load()
 
     def judge_latency(self, lease: Lease, url: ObjectUrl, cached: CachedObject) -> None:
         enough = _MOST_FETCHES_TO_JUDGE if lease.in_flight else _FEWEST_FETCHES_TO_JUDGE
@@ -150,7 +170,7 @@ class Visits:
 
     def _count(self, lease: Lease, manifest: Manifest, visit: Visit, step: int, size: int) -> None:
         visit.in_flight += step
-        self.count(lease, manifest, visit.url.store, step, step * size)
+        self.count(lease, manifest, visit.url, step, step * size)
 
     async def _run(
         self,
@@ -166,11 +186,10 @@ class Visits:
         except CacheProxyError as error:
             if not visit.has_failed:
                 visit.has_failed, visit.rest = True, range(0)
-                manifest.note_failure(
-                    visit.position,
-                    Failure(visit.text, error.code, str(error)),
-                    may_pass=isinstance(error, OriginUnavailableError),
-                )
+                # That the bucket serves others says nothing of these.
+                is_final = isinstance(error, NotFoundError | _DoesNotFitError | _DiskFailedError)
+                failure = Failure(visit.text, error.code, str(error))
+                manifest.note_failure(visit.position, failure, None if is_final else visit.url)
         finally:
             self._fills.release_room(terms)
             self._count(lease, manifest, visit, -1, reserved_bytes)
@@ -197,6 +216,7 @@ class Visits:
             )
         finally:
             lease.probes -= 1
+            manifest.plan.checking.discard(visit.position)
         wanted, visit.size = wanted_of(entry, cached.size)
         visit.cached = cached
         job.note_sizes([visit.size])

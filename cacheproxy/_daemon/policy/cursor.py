@@ -10,13 +10,17 @@ reader that resumes in mid-epoch, or goes back, is followed after a round.
 
 from collections import deque
 
-NEW, VISITED, READ = 0, 1, 2
+# An entry that is TO_RETRY has failed in a way that may pass.
+NEW, VISITED, READ, FAILED, TO_RETRY = range(5)
+# An entry that fails or is dropped more often is left to its reader, so that nothing loops.
+MOST_SETBACKS = 3
 
 _ROUND_S = 1.0
 _ROUND_READS = 16
 _LATE_READS_TO_GO_BACK = 4
 _LONGEST_DETOUR = 256
 _UNVISIT = bytes.maketrans(bytes([VISITED]), bytes([NEW]))
+_RETRY = bytes.maketrans(bytes([TO_RETRY]), bytes([NEW]))
 
 
 class Cursor:
@@ -30,6 +34,8 @@ class Cursor:
         self.skipped = 0
         self.may_skip = True
         self._marks = bytearray()
+        # Counts beside the marks, as far as the last entry that has had one.
+        self._setbacks = bytearray()
         # Stretches past the pointer where someone is reading.
         self._detours: deque[range] = deque(maxlen=64)
         self._strays = 0
@@ -53,6 +59,9 @@ class Cursor:
 
     def is_read(self, position: int) -> bool:
         return self._marks[position - self.base] == READ
+
+    def is_visited(self, position: int) -> bool:
+        return position >= self.floor and self._marks[position - self.base] == VISITED
 
     def is_passed(self, position: int) -> bool:
         return position < self.floor or self.is_read(position)
@@ -83,13 +92,34 @@ class Cursor:
         if start <= self.pointer < start + count:
             self.pointer = start + count
 
-    def unvisit(self, position: int) -> bool:
-        """False if the entry has not been visited, or needs no more visits."""
-        if position < self.floor or self._marks[position - self.base] != VISITED:
-            return False
+    def unvisit(self, position: int) -> None:
         self._marks[position - self.base] = NEW
         self.pointer = min(self.pointer, position)
+
+    def note_setback(self, position: int) -> bool:
+        """Whether the entry is still worth another visit."""
+        at = position - self.base
+        self._setbacks.extend(bytes(max(0, at + 1 - len(self._setbacks))))
+        if self._setbacks[at] == MOST_SETBACKS:
+            return False
+        self._setbacks[at] += 1
         return True
+
+    def fail(self, position: int, *, may_pass: bool) -> None:
+        if not self.is_passed(position):
+            is_worth_a_retry = may_pass and self.note_setback(position)
+            self._marks[position - self.base] = TO_RETRY if is_worth_a_retry else FAILED
+
+    def retry(self) -> int:
+        """Make the unread entries new again whose failure may have passed. Gives how many."""
+        marks = self._marks
+        if (first := marks.find(TO_RETRY, self.floor - self.base)) < 0:
+            return 0
+        stretch = slice(first, marks.rfind(TO_RETRY) + 1)
+        count = marks[stretch].count(TO_RETRY)
+        marks[stretch] = marks[stretch].translate(_RETRY)
+        self.pointer = min(self.pointer, self.base + first)
+        return count
 
     def mark_read(self, start: int, now: float, count: int = 1) -> None:
         """For entries that are all unread."""
@@ -122,7 +152,7 @@ class Cursor:
         self._step_over_read()
 
     def forget_before(self, position: int) -> None:
-        del self._marks[: position - self.base]
+        del self._marks[: position - self.base], self._setbacks[: position - self.base]
         self.base = position
 
     def _observe_run(self, start: int, end: int, now: float) -> None:
@@ -163,7 +193,7 @@ class Cursor:
         # What was passed may have been evicted since, so it is visited again.
         passed = slice(position - self.base, self.floor - self.base)
         marks = self._marks[passed] = self._marks[passed].translate(_UNVISIT)
-        self.skipped -= marks.count(NEW)
+        self.skipped -= len(marks) - marks.count(READ)
         self.floor = self.front = self.pointer = position
         self._step_over_read()
 

@@ -79,7 +79,11 @@ class Planner:
             self._lru.add_newest(block)
         self._place(block, now, job, read)
 
-    def remove(self, block: Block) -> None:
+    def remove(self, block: Block, *, for_room: bool = True) -> None:
+        """Every job that has yet to read the block will fetch it again."""
+        if block.rank != NOT_DUE:
+            for job in self.jobs.values():
+                job.note_loss(block.owner.url, block.index, for_room=for_room)
         self._detach(block)
         if not self._planned:
             self._lru.remove(block)
@@ -130,10 +134,15 @@ class Planner:
         return False
 
     def victim(self, need: Need, capacity_bytes: int, now: float) -> Block | None:
-        """A block that the caller must remove. If it is due, its job will fetch it again."""
-        victim = self._choose(need, capacity_bytes, now) if need.may_evict else None
-        if victim is not None and victim.rank != NOT_DUE:
-            victim.job.note_loss(victim.rank >> _INDEX_BITS)
+        """A block that the caller must remove."""
+        if not need.may_evict:
+            return None
+        if not self._planned or not (self.jobs or self._closed):
+            return self._lru.oldest
+        self.tidy(now, 4)
+        victim = self._unused(need, now) or self._spare(need, capacity_bytes)
+        if victim is None and need.may_evict_due:
+            return self._needed_last(need, now)
         return victim
 
     def by_recency(self) -> Iterator[Block]:
@@ -143,15 +152,6 @@ class Planner:
             for job in (*self._closed, *self.jobs.values()):
                 yield from job.spent
                 yield from job.due.values()
-
-    def _choose(self, need: Need, capacity_bytes: int, now: float) -> Block | None:
-        if not self._planned or not (self.jobs or self._closed):
-            return self._lru.oldest
-        self.tidy(now, 4)
-        victim = self._unused(need, now) or self._spare(need, capacity_bytes)
-        if victim is None and need.may_evict_due:
-            return self._needed_last(need, now)
-        return victim
 
     def _unused(self, need: Need, now: float) -> Block | None:
         oldest = self._lru.oldest

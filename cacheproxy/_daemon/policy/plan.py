@@ -42,8 +42,12 @@ class Plan:
         self.live = True
         # A warm-up that has filled the cache can only go on as the reader frees room.
         self.outgrew_cache = False
-        # Entries that were visited, and then evicted before their read.
+        # Entries that were visited, and then left the cache before their read.
         self.lost = 0
+        # Entries whose version is being asked for. Their visits have yet to see what is missing.
+        self.checking: set[int] = set()
+        # A finished warm-up must not undo an ``evict``, so its losses wait for a reader.
+        self.awaits_reader = False
         self.cursor = Cursor()
         self.order = Order()
         self.indexed = 0
@@ -83,6 +87,21 @@ class Plan:
             return use
         url = url_of(read)
         return self._nearest(self.next_use(url, index), url, (url, index))
+
+    def note_loss(self, position: int, *, for_room: bool) -> None:
+        """A block that this entry needs has left the cache, so the entry is due again."""
+        cursor = self.cursor
+        if not cursor.is_visited(position) or position in self.checking:
+            return
+        self.lost += 1
+        if for_room:
+            self.outgrew_cache = True
+        elif not cursor.note_setback(position):
+            cursor.fail(position, may_pass=False)
+            return
+        elif self.warm and not self.job.read_bytes and cursor.pointer == cursor.total:
+            self.awaits_reader = True
+        cursor.unvisit(position)
 
     def names(self, url: str) -> bool:
         return self.order.first(url, 0) >= 0
@@ -179,6 +198,7 @@ class Job:
 
     def extend(self, count: int) -> None:
         self.plans[-1].cursor.extend(count)
+        self.plans[-1].awaits_reader = False
         self.end += count
 
     def retire(self, plan: Plan) -> None:
@@ -187,13 +207,12 @@ class Job:
         plan.live = False
         plan.order = Order()
 
-    def note_loss(self, position: int) -> None:
-        """Something that was in the cache for this position on the line is no longer."""
+    def note_loss(self, url: str, index: int, *, for_room: bool) -> None:
+        """A block has left the cache. Fetched for its next use, it serves the later ones too."""
         for plan in self.plans:
-            if 0 <= position - plan.offset < plan.cursor.total:
-                was_ready = plan.cursor.unvisit(position - plan.offset)
-                plan.lost += was_ready
-                plan.outgrew_cache |= was_ready
+            if (position := plan.next_use(url, index)) >= 0:
+                plan.note_loss(position, for_room=for_room)
+                return
 
     def next_use(self, url: str, index: int, after: Expected | None = None) -> int:
         """The position on the job's line that next needs a block, or -1."""
@@ -222,6 +241,7 @@ class Job:
         cursor = plan.cursor
         self.active_at = now
         self.read_bytes += size
+        plan.awaits_reader = False
         # Another reader may have taken the entry, or its manifest may have gone, meanwhile.
         if not plan.live or position < cursor.base or cursor.is_read(position):
             return

@@ -25,7 +25,8 @@ class Ramp:
         """The most prefetches to have in flight. ``answers`` is a running total."""
         if lag_s >= _BUSY_LAG_S:
             self._busy_until = now + _BUSY_FOR_S
-        new_answers, self._answers = answers - self._answers, answers
+        # Those of a long time without prefetch say nothing of how many connections are open.
+        new_answers, self._answers = min(answers - self._answers, int(self._width)), answers
         used = in_flight + new_answers
         if now - self._peak_since >= self._keep_alive_s:
             still_open = self._peak if now - self._peak_since < 2 * self._keep_alive_s else 0

@@ -99,6 +99,12 @@ def most_probes(job: Job, capacity_bytes: int) -> int | None:
     return None
 
 
+def bucket_share(budget: int, held_by_others: int) -> int:
+    """What one bucket's prefetches may hold. Some is always left, as they may never end."""
+    left = max(0, budget - held_by_others)
+    return left - left // 8
+
+
 def next_epoch_bytes(plan: Plan, room_bytes: int) -> int:
     """An estimate of what another epoch like ``plan`` will fetch."""
     epoch_bytes = plan.cursor.total * plan.job.mean_bytes if plan.job.sized else 0
