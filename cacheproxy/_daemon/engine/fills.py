@@ -5,16 +5,18 @@ budget, and readers take from there until the block is on the disk.
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import inf
 from typing import Protocol
 
 from cacheproxy._daemon.blocks import CachedObject, block_length
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.engine.cache import Cache
-from cacheproxy._daemon.engine.memory import MemoryBudget
+from cacheproxy._daemon.engine.memory import MemoryBudget, Priority
 from cacheproxy._daemon.engine.requests import Requests
-from cacheproxy._daemon.engine.tasks import Tasks, shareable
+from cacheproxy._daemon.engine.tasks import Tasks, is_out_of_memory, shareable
 from cacheproxy._daemon.engine.transfer import Transfer
 from cacheproxy._daemon.engine.verification import Verifier
 from cacheproxy._daemon.engine.versions import UNKNOWN, Versions
@@ -31,12 +33,19 @@ from cacheproxy._protocol.errors import (
     NotFoundError,
     ObjectChangedError,
 )
-from cacheproxy._protocol.urls import ObjectUrl
+from cacheproxy._protocol.urls import ObjectUrl, shown
 
+# A blocked reader streams its block itself once no fill has moved for this long, or after this
+# share of its deadline.
 _MEMORY_PATIENCE_S = 5.0
+_MEMORY_SHARE_OF_DEADLINE = 0.5
 # How long a block that found no room on the disk stays in memory for its readers.
 _LINGER_S = 2.0
 _CORRUPT_RETRIES = 2
+
+
+class _NoMemoryError(CacheProxyError):
+    code = "does_not_fit"
 
 
 class Source(Protocol):
@@ -65,6 +74,28 @@ class Terms:
             self.need.job.fetched_bytes += size
 
 
+class _Changes:
+    """Wakes those who wait for a fill, and knows since when a reader is among them."""
+
+    __slots__ = ("_readers", "blocked_at", "event")
+
+    def __init__(self) -> None:
+        self.event = asyncio.Event()
+        self.blocked_at = inf
+        self._readers = 0
+
+    async def wait(self) -> None:
+        if not self._readers:
+            self.blocked_at = time.monotonic()
+        self._readers += 1
+        try:
+            await self.event.wait()
+        finally:
+            self._readers -= 1
+            if not self._readers:
+                self.blocked_at = inf
+
+
 class Fill:
     __slots__ = (
         "available",
@@ -77,6 +108,7 @@ class Fill:
         "index",
         "is_stored",
         "is_whole",
+        "lacked_memory",
         "length",
         "prefetched",
         "read",
@@ -96,19 +128,27 @@ class Fill:
         self.is_whole = False
         self.is_stored = False
         self.has_ended = False
+        # It ended unfilled, and its readers stream the block themselves.
+        self.lacked_memory = False
         self.error: CacheProxyError | None = None
-        self.changed = asyncio.Event()
+        self.changed = _Changes()
         self.holders = 0
         # The entry of a manifest that it has served already.
         self.read: Expected | None = None
 
     def announce(self) -> None:
-        self.changed.set()
-        self.changed.clear()
+        self.changed.event.set()
+        self.changed.event.clear()
 
     async def ended(self) -> None:
+        """For a prefetch, which fails if there was no memory for it."""
         while not self.has_ended:
-            await self.changed.wait()
+            await self.changed.event.wait()
+        if self.lacked_memory:
+            raise _NoMemoryError(
+                f"there is no memory for {self.length:,} bytes of {shown(self.cached.url)}, which "
+                "will be streamed when it is read: raise --fill-memory, or the daemon's own limit"
+            )
 
 
 class Fills:
@@ -132,6 +172,8 @@ class Fills:
         self._clock = clock
         self._fills: dict[tuple[CachedObject, int], Fill] = {}
         self._lingering: dict[Fill, asyncio.TimerHandle] = {}
+        # When a fill last received bytes or gave its memory back, on the monotonic clock.
+        self._moved_at = 0.0
 
     def __len__(self) -> int:
         return len(self._fills) - len(self._lingering)
@@ -168,16 +210,26 @@ class Fills:
 
     async def run(self, url: ObjectUrl, fills: list[Fill], transfer: Source | None) -> None:
         """Fill blocks that follow one another, from ``transfer`` if it is given."""
+        lacks_memory = False
         try:
             for fill in fills:
-                if not await self._get_memory(fill):
-                    break
+                if not self._take_memory_now(fill):
+                    if transfer is not None and not isinstance(transfer, Transfer):
+                        # A worker's bytes would wait outside the budget.
+                        transfer.close()
+                        transfer = None
+                    if not await self._wait_for_memory(fill, fills):
+                        lacks_memory = not self._cache.disk.is_stalled
+                        break
                 await self._receive_whole(url, fill, transfer)
                 if transfer is not None and fill is fills[-1]:
                     transfer.close()
                 await self._store(fill)
                 self._end(fill)
         except BaseException as error:
+            if is_out_of_memory(error):
+                lacks_memory = True
+                return
             failure = self.note_failure(url, fills[0].cached, error)
             for fill in fills:
                 fill.error = None if fill.is_whole else failure
@@ -186,6 +238,7 @@ class Fills:
             if transfer is not None:
                 transfer.close()
             for fill in fills:
+                fill.lacked_memory = lacks_memory and not fill.is_stored
                 self._end(fill)
 
     async def open_transfer(
@@ -228,19 +281,32 @@ class Fills:
         for fill in list(self._lingering):
             self._discard(fill)
 
-    async def _get_memory(self, fill: Fill) -> bool:
-        if fill.body is not None:
-            return True
-        if not self.memory.try_take(fill.length, background=fill.prefetched):
-            for other in list(self._lingering):
-                self._discard_if_unheld(other)
+    def _take_memory_now(self, fill: Fill) -> bool:
+        if fill.body is None and self.memory.try_take(fill.length, background=fill.prefetched):
+            fill.body = b""
+        return fill.body is not None
+
+    async def _wait_for_memory(self, fill: Fill, together: list[Fill]) -> bool:
+        """Giving up costs a second fetch, so it is only for the sake of a blocked reader."""
+        for other in list(self._lingering):
+            self._discard_if_unheld(other)
+        longest_s = _MEMORY_SHARE_OF_DEADLINE * self._requests.settings.read_deadline_s
+
+        def priority() -> Priority:
+            blocked_at = min(each.changed.blocked_at for each in together)
+            return Priority(blocked_at, fill.prefetched and not fill.holders and blocked_at == inf)
+
+        def gives_up() -> bool:
+            now, blocked_at = time.monotonic(), priority().blocked_at
+            # While blocks find no room on the disk, a longer wait would cache nothing.
+            moved_at = 0.0 if self._lingering else self._moved_at
+            stands_still = now - max(blocked_at, moved_at) > _MEMORY_PATIENCE_S
             # What a stalled disk holds is not about to come back.
-            patience_s = 0.0 if self._cache.disk.is_stalled else _MEMORY_PATIENCE_S
-            background = fill.prefetched and not fill.holders
-            if not await self.memory.take(fill.length, patience_s, background=background):
-                return False
-        fill.body = b""
-        return True
+            return self._cache.disk.is_stalled or stands_still or now - blocked_at > longest_s
+
+        if await self.memory.take(fill.length, priority, gives_up):
+            fill.body = b""
+        return fill.body is not None
 
     async def _receive_whole(self, url: ObjectUrl, fill: Fill, transfer: Source | None) -> None:
         # Nothing of a small object is served before it is verified, so it can start again.
@@ -283,6 +349,7 @@ class Fills:
                 digest.update(piece)
                 room[filled : filled + len(piece)] = piece
                 filled += len(piece)
+                self._moved_at = time.monotonic()
         fill.body = body
         fill.terms.note_fetched(length)
         await self.verifier.accept(url, cached, info, fill.index, digest, body)
@@ -348,4 +415,5 @@ class Fills:
             timer.cancel()
         if fill.body is not None:
             fill.body = None
+            self._moved_at = time.monotonic()
             self.memory.give_back(fill.length)

@@ -3,8 +3,21 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import inf
+from operator import itemgetter
+from typing import NamedTuple
 
 _BACKGROUND_SHARE = 0.75
+# How often a waiter considers giving up.
+_REVIEW_S = 0.1
+
+
+class Priority(NamedTuple):
+    """The least goes first."""
+
+    # Since when a reader can do nothing without these bytes, on the monotonic clock.
+    blocked_at: float = inf
+    is_background: bool = False
 
 
 class MemoryBudget:
@@ -12,9 +25,13 @@ class MemoryBudget:
         self.limit_bytes = limit_bytes
         self.background_bytes = int(_BACKGROUND_SHARE * limit_bytes)
         self.used_bytes = 0
-        # In order of arrival: each one's size, and whether it is background work.
-        self._waiting: dict[asyncio.Future[None], tuple[int, bool]] = {}
+        # In order of arrival: each one's size, and its priority, which changes as readers come.
+        self._waiting: dict[asyncio.Future[None], tuple[int, Callable[[], Priority]]] = {}
         self._takers: dict[Callable[[], bool], None] = {}
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
 
     def try_take(self, size: int, *, background: bool = False) -> bool:
         limit = self.background_bytes if background else self.limit_bytes
@@ -23,28 +40,34 @@ class MemoryBudget:
         self.used_bytes += size
         return True
 
-    async def take(self, size: int, patience_s: float, *, background: bool = False) -> bool:
-        if self.try_take(size, background=background):
-            return True
+    async def take(
+        self, size: int, priority: Callable[[], Priority], gives_up: Callable[[], bool]
+    ) -> bool:
+        """Wait for memory until ``gives_up``. False at once if the whole budget is too small."""
+        if size > self.limit_bytes:
+            return False
         granted = asyncio.get_running_loop().create_future()
-        self._waiting[granted] = (size, background)
+        self._waiting[granted] = (size, priority)
         try:
-            await asyncio.wait([granted], timeout=patience_s)
-        except asyncio.CancelledError:
+            self._grant(granted, priority())
+            while not (granted.done() or gives_up()):
+                await asyncio.wait([granted], timeout=_REVIEW_S)
+        except BaseException:
             if granted.done():
                 self.give_back(size)
             raise
         finally:
-            self._waiting.pop(granted, None)
+            if self._waiting.pop(granted, None):
+                self.give_back(0)  # Memory may have been kept for it.
         return granted.done()
 
     def give_back(self, size: int) -> None:
         self.used_bytes -= size
         if self._waiting:
-            for granted, (wanted, background) in sorted(self._waiting.items(), key=_demand_first):
-                if self.try_take(wanted, background=background):
-                    del self._waiting[granted]
-                    granted.set_result(None)
+            queue = [(priority(), granted) for granted, (_, priority) in self._waiting.items()]
+            for priority, granted in sorted(queue, key=itemgetter(0)):
+                if not self._grant(granted, priority) and priority.blocked_at < inf:
+                    return  # Or smaller blocks would take each bit as it comes back.
         for taker in self._takers:
             if not taker():
                 break
@@ -58,6 +81,11 @@ class MemoryBudget:
         finally:
             del self._takers[taker]
 
-
-def _demand_first(waiter: tuple[object, tuple[int, bool]]) -> bool:
-    return waiter[1][1]
+    def _grant(self, granted: asyncio.Future[None], priority: Priority) -> bool:
+        size, _ = self._waiting[granted]
+        # What is larger than the background's share would never get its turn.
+        background = priority.is_background and size <= self.background_bytes
+        if self.try_take(size, background=background):
+            del self._waiting[granted]
+            granted.set_result(None)
+        return granted.done()

@@ -1,6 +1,7 @@
 """The owner of work that belongs to no single request, and so outlives any reader."""
 
 import asyncio
+import errno
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from copy import copy
@@ -40,7 +41,9 @@ class Tasks:
     def _reap(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
         error = None if task.cancelled() else task.exception()
-        if error is not None and not isinstance(error, CacheProxyError):
+        if error is not None and is_out_of_memory(error):
+            log.warning("a background task ran out of memory")
+        elif error is not None and not isinstance(error, CacheProxyError):
             log.error("a background task failed", exc_info=error)
 
 
@@ -53,10 +56,20 @@ async def _restarting(service: Callable[[], Awaitable[None]]) -> None:
         await asyncio.sleep(_RESTART_S)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, RuntimeError):
+        return str(error) == "can't start new thread"  # There is no room for its stack.
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+
+
 def shareable(error: BaseException) -> CacheProxyError:
     """What those who wait for a failed task are told. A copy holds on to no frames."""
     if isinstance(error, CacheProxyError):
         return copy(error)
     if isinstance(error, asyncio.CancelledError):
         return DaemonUnavailableError("the daemon is stopping: try again once it has restarted")
+    if is_out_of_memory(error):
+        return DaemonUnavailableError(
+            "the daemon is out of memory: try again, and lower --fill-memory or raise its limit"
+        )
     return CacheProxyError("the daemon failed while fetching: see its log")

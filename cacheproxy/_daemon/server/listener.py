@@ -11,6 +11,7 @@ from typing import Protocol, cast
 
 from aiohttp import web
 
+from cacheproxy._daemon.engine.tasks import is_out_of_memory, shareable
 from cacheproxy._daemon.server.connections import Connections
 from cacheproxy._daemon.server.guards import Gate
 from cacheproxy._daemon.server.shortcut import Shortcut
@@ -91,6 +92,8 @@ class Listener(web.Server):
     ) -> web.StreamResponse:
         # A query may hold a signature or an upload's id.
         path = shown(request.raw_path.partition("?")[0])
+        if is_out_of_memory(error):
+            error = shareable(error)
         if not isinstance(error, CacheProxyError):
             if not (answered and isinstance(error, ConnectionError)):
                 log.error("%s %s failed", request.method, path, exc_info=error)

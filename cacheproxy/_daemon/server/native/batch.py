@@ -32,7 +32,8 @@ from cacheproxy._protocol.urls import parse_url
 
 # How far one batch opens ahead. Once sizes are known, large objects narrow it.
 _WINDOW_OBJECTS = 256
-_WINDOW_BYTES = 128 * 2**20
+# Of the memory for fills. It is more than all, since what is on the disk already takes none.
+_WINDOW_SHARE = 4 / 3
 _MIN_WINDOW_OBJECTS = 4
 # Tiny objects never fill a write, and would keep the event loop to themselves.
 _OBJECTS_PER_TURN = 32
@@ -144,7 +145,7 @@ class _Window:
             raise
         # A range costs the blocks that it touches.
         size = min(read.info.size, len(blocks_between(read.start, read.end)) * BLOCK_BYTES)
-        fitting = _WINDOW_BYTES // max(1, size)
+        fitting = int(_WINDOW_SHARE * self._batches.engine.memory.limit_bytes) // max(1, size)
         self._width = max(_MIN_WINDOW_OBJECTS, min(_WINDOW_OBJECTS, fitting))
         if read.result in ("miss", "waited"):
             self._widen(index)
