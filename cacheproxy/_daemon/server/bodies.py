@@ -1,8 +1,9 @@
 """Request bodies: refused before they are sent if too long, and bounded in sum."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from types import TracebackType
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Self
 
 from aiohttp import HttpVersion11, hdrs, web
@@ -31,28 +32,67 @@ _UPLOAD_PIECE_BYTES = 256 * 2**10
 _UPLOAD_SILENCE_S = 60.0
 
 
+@dataclass(slots=True, eq=False)
+class Claim:
+    """One body's part of the budget."""
+
+    most_bytes: int
+    held_bytes: int = 0
+
+    @property
+    def missing_bytes(self) -> int:
+        return self.most_bytes - self.held_bytes
+
+
 class BodyBudget:
-    """The bytes of request bodies that the daemon holds at once."""
+    """The bytes of request bodies that the daemon holds at once, charged as they arrive.
+
+    Two bodies that each held half of it could wait for ever. So, as in the banker's algorithm, one
+    grows only if there is still an order in which all can reach their greatest length.
+    """
 
     def __init__(self, limit_bytes: int = HELD_BYTES) -> None:
         self.free_bytes = limit_bytes
+        self._holders: set[Claim] = set()
         self._released = asyncio.Event()
 
-    async def take(self, size: int) -> None:
+    @contextmanager
+    def claim(self, most_bytes: int) -> Iterator[Claim]:
+        claim = Claim(most_bytes)
+        try:
+            yield claim
+        finally:
+            if claim.held_bytes:
+                self._holders.remove(claim)
+                self.free_bytes += claim.held_bytes
+                self._released.set()
+
+    async def grow(self, claim: Claim, size: int) -> None:
+        """Wait until ``claim`` holds ``size`` bytes in all."""
         try:
             async with asyncio.timeout(_ROOM_WAIT_S):
-                while size > self.free_bytes:
+                while not self._all_can_finish(claim, size):
                     self._released.clear()
                     await self._released.wait()
         except TimeoutError:
             raise DaemonUnavailableError(
                 "the daemon is busy with other large requests: try again, or send smaller parts"
             ) from None
-        self.free_bytes -= size
+        if size:
+            self._holders.add(claim)
+            self.free_bytes -= size - claim.held_bytes
+            claim.held_bytes = size
 
-    def release(self, size: int) -> None:
-        self.free_bytes += size
-        self._released.set()
+    def _all_can_finish(self, claim: Claim, size: int) -> bool:
+        if claim.missing_bytes <= self.free_bytes:
+            return True  # It can finish first.
+        free_bytes = self.free_bytes - (size - claim.held_bytes)
+        claims = [Claim(claim.most_bytes, size), *self._holders - {claim}]
+        for each in sorted(claims, key=lambda each: each.missing_bytes):
+            if each.missing_bytes > free_bytes:
+                return False
+            free_bytes += each.held_bytes
+        return True
 
 
 class Body:
@@ -65,46 +105,39 @@ class Body:
         self._budget = budget
         self._limit_bytes = limit_bytes
         self._cure = cure
-        self._taken_bytes = 0
+        self._claims = ExitStack()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if self._taken_bytes:
-            self._budget.release(self._taken_bytes)
+    def __exit__(self, *_: object) -> None:
+        self._claims.close()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         request = self._request
         encoding = request.headers.get(hdrs.CONTENT_ENCODING, "identity")
         if encoding.lower() != "identity":
             raise InvalidRequestError(f"the body is in {shown(encoding)}: send it uncompressed")
-        await self._admit(request.content_length or 0)
+        self._check_length(request.content_length or 0)
         invite_body(request)
-        received = 0
+        received, claim = 0, None
         while data := await _read(request, _SLICE_BYTES, _SILENCE_S):
             received += len(data)
-            await self._admit(received)
+            self._check_length(received)
+            if received > _UNCOUNTED_BYTES:
+                most_bytes = request.content_length or self._limit_bytes
+                claim = claim or self._claims.enter_context(self._budget.claim(most_bytes))
+                await self._budget.grow(claim, received)
             yield data
             if request.content.at_eof():
                 return
             await asyncio.sleep(0)
 
-    async def _admit(self, size: int) -> None:
+    def _check_length(self, size: int) -> None:
         if size > self._limit_bytes:
             raise LimitExceededError(
                 f"the body is longer than the limit of {self._limit_bytes:,} bytes: {self._cure}"
             )
-        if size > _UNCOUNTED_BYTES and not self._taken_bytes:
-            # All at once: two bodies that each held half of the budget would wait for ever.
-            most = self._request.content_length or self._limit_bytes
-            await self._budget.take(most)
-            self._taken_bytes = most
 
 
 async def stream_body(request: web.BaseRequest) -> AsyncIterator[bytes]:

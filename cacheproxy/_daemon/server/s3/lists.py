@@ -42,18 +42,17 @@ async def read_list(
         raise LimitExceededError(f"the XML is longer than {_MAX_BYTES:,} bytes: list fewer entries")
     reader = _Reader(shape)
     parser = ElementTree.XMLParser(target=reader)
-    await budget.take(payload.size)
     try:
-        async for piece in payload.checked(checksums):
-            parser.feed(piece)
-        parser.close()
+        with budget.claim(payload.size) as claim:
+            async for piece in payload.checked(checksums):
+                await budget.grow(claim, claim.held_bytes + len(piece))
+                parser.feed(piece)
+            parser.close()
     # LookupError and ValueError are for an encoding that the parser lacks.
     except (ElementTree.ParseError, LookupError, ValueError) as error:
         if isinstance(error, CacheProxyError):
             raise
         raise _malformed("it is not well-formed") from None
-    finally:
-        budget.release(payload.size)
     if not reader.listed.entries:
         raise _malformed(f"it has no {shape.entry}")
     return reader.listed

@@ -91,25 +91,6 @@ def test_a_chunked_body_is_held_to_the_same_limit(daemon, monkeypatch):
     assert daemon.request("POST", "/v1/manifests", chunks(17)).status == 413
 
 
-def test_large_bodies_wait_for_room_and_small_ones_do_not(daemon):
-    budget, body = daemon.context.bodies, b'{"urls": [%b]}' % (b" " * 2**20)
-    with daemon.socket() as second, daemon.socket() as first:
-        budget.free_bytes = len(body)
-        announce(first, len(body))
-        assert first.recv(4096).startswith(b"HTTP/1.1 100")
-        announce(second, len(body))
-        eventually(lambda: daemon.context.connections.busy == 2)
-        post(daemon, [])
-        second.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            second.recv(1)
-        second.setblocking(True)
-        first.close()
-        assert second.recv(4096).startswith(b"HTTP/1.1 100")
-        second.sendall(body)
-        assert second.recv(4096).startswith(b"HTTP/1.1 201")
-
-
 def test_a_body_that_stops_coming_is_given_up(daemon, monkeypatch):
     monkeypatch.setattr(bodies, "_SILENCE_S", 0.01)
     answer = daemon.request("POST", "/v1/manifests", b'{"urls', {"Content-Length": "1000000"})
