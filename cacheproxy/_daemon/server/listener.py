@@ -84,7 +84,8 @@ class Listener(web.Server):
             response = self._refuse(request, error, answered=transport.is_closing())
         finally:
             self.budget.mark_idle(transport)
-            connection_of(request).shortcut.note_answered()
+            body_bytes = request.content_length if request.body_exists else 0
+            connection_of(request).shortcut.note_answered(body_bytes)
         return _inert(response) if type(response) is web.Response else response
 
     def _refuse(

@@ -8,6 +8,7 @@ and two turns of the loop halves the time of a hit. Whatever differs takes the u
 import re
 import time
 from collections.abc import Callable, Sequence
+from math import inf
 
 # The whole answer for a path, or None if it cannot be had at once.
 Serve = Callable[[str], Sequence[bytes | memoryview] | None]
@@ -20,12 +21,14 @@ _VALID_S = 10.0
 
 
 class Shortcut:
-    __slots__ = ("_expires_at", "_is_in_step", "_serve", "_tail", "_unanswered")
+    __slots__ = ("_expires_at", "_first", "_is_in_step", "_serve", "_tail", "_unanswered_bytes")
 
     def __init__(self) -> None:
-        self._unanswered: bytes | None = None
-        # So far each piece of data was one whole request, sent after the answer before it.
+        # So far each request began a piece of data, and was sent after the answer before it.
         self._is_in_step = True
+        # What has come since the last answer: its first piece, and the length of all.
+        self._first = b""
+        self._unanswered_bytes = 0
         self._serve: Serve | None = None
         self._tail = b""
         self._expires_at = 0.0
@@ -41,17 +44,27 @@ class Shortcut:
     def note_received(self, data: bytes) -> None:
         """For data that goes to the parser."""
         self._serve = None
-        if self._is_in_step and data:
-            is_one_head = 0 <= data.find(_END_OF_HEAD) == len(data) - len(_END_OF_HEAD)
-            self._is_in_step = is_one_head and self._unanswered is None
-            self._unanswered = data if self._is_in_step else None
+        if self._is_in_step:
+            self._first = self._first or data
+            self._unanswered_bytes += len(data)
 
-    def note_answered(self) -> None:
-        self._unanswered = None
+    def note_answered(self, body_bytes: int | None) -> None:
+        """``body_bytes`` is the length of the request's body, or None if it came in chunks."""
+        if body_bytes is None or self._unanswered_bytes != self._head_bytes() + body_bytes:
+            # The parser may hold the start of another request, so no piece is sure to begin one.
+            self._is_in_step = False
+            self._serve = None
+        self._first, self._unanswered_bytes = b"", 0
 
     def offer(self, raw_path: str, serve: Serve) -> None:
         """The request in hand was a plain GET with no body, and has been answered in full."""
         start = _GET + raw_path.encode(errors="surrogateescape")
-        if self._unanswered is not None and self._unanswered.startswith(start + b" HTTP/1.1\r\n"):
-            self._serve, self._tail = serve, self._unanswered[len(start) :]
+        if self._first.startswith(start + b" HTTP/1.1\r\n"):
+            # It lasts only if ``note_answered`` finds that this piece was the head and no more.
+            self._serve, self._tail = serve, self._first[len(start) :]
             self._expires_at = time.monotonic() + _VALID_S
+
+    def _head_bytes(self) -> float:
+        """Infinite if the first piece holds no whole head."""
+        end = self._first.find(_END_OF_HEAD)
+        return inf if end < 0 else end + len(_END_OF_HEAD)

@@ -5,7 +5,7 @@ import http.client
 import pytest
 
 from cacheproxy._daemon.server.objects import Objects
-from tests.support.daemons import exchange
+from tests.support.daemons import eventually, exchange
 
 
 @pytest.fixture
@@ -85,4 +85,27 @@ def test_pipelined_requests_are_answered_in_order(warm, bucket):
             wire.sendall(head(b"/s3/data/c"))
             warm.status()
         assert [read_body(file) for _ in range(3)] == [b"bbb", b"slow", b"ccc"]
+    assert warm.shortcuts == []
+
+
+@pytest.mark.parametrize("size", [0, 300_000])
+def test_it_resumes_after_a_request_with_a_body(warm, size):
+    with warm.connect() as connection:
+        exchange(connection, "POST", "/v1/read", b'{"urls": [%b]}' % (b" " * size))
+        bodies = [exchange(connection, "GET", f"/s3/data/{key}").body for key in "abc"]
+    assert bodies == [b"aaa", b"bbb", b"ccc"]
+    assert warm.shortcuts == ["s3://data/b", "s3://data/c"]
+
+
+def test_a_body_that_looks_like_a_request_is_not_taken_for_one(warm):
+    inner = head(b"/s3/data/b")
+    with warm.socket() as wire, wire.makefile("rb") as file:
+        wire.sendall(head(b"/s3/data/a"))
+        assert read_body(file) == b"aaa"
+        wire.sendall(
+            b"POST /v1/read HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(inner)
+        )
+        eventually(lambda: warm.context.connections.busy)
+        wire.sendall(inner)
+        assert b"invalid_request" in read_body(file)
     assert warm.shortcuts == []
