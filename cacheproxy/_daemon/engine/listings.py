@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -32,7 +32,7 @@ class Listings:
         recovery: Recovery,
         freshness: Freshness,
         clock: Callable[[], float],
-        in_doubt: Sized,
+        in_doubt: Iterable[str],
     ) -> None:
         self._in_doubt = in_doubt
         self._requests = requests
@@ -53,8 +53,8 @@ class Listings:
         page, _ = await self.fetch(prefix, delimiter, token, start_after, limit)
         is_keepable = self._freshness.is_immutable(key.prefix) and asked_at > self._forgotten_at
         # An empty listing is like a 404, which is never remembered. A write in doubt may yet land.
-        is_final = (page.objects or page.prefixes) and not self._in_doubt
-        if is_keepable and is_final:
+        is_keepable = is_keepable and bool(page.objects or page.prefixes)
+        if is_keepable and not any(url.startswith(key.prefix) for url in self._in_doubt):
             self._kept.keep(key, page)
         return page
 

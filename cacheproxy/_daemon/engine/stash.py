@@ -7,7 +7,7 @@ so most become blocks as they are, and only the rest are copied.
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # Without memory for a block, a stash writes pieces of about this size.
 _SMALL_PIECE_BYTES = 256 * 2**10
-# A stash cannot be evicted, so reads keep the rest of the cache and of the memory for fills.
+# A stash in use cannot be evicted, so reads keep the rest of the cache and of the memory for fills.
 _DISK_SHARE = 0.75
 _MEMORY_SHARE = 0.5
 _DISK_PATIENCE_S = 5.0
@@ -33,6 +33,8 @@ class StashRoom:
         self._engine = engine
         self.disk_bytes = 0
         self.memory_bytes = 0
+        # Called before a write that the stashes' share, or the cache's free space, cannot take.
+        self.on_shortage: Callable[[], None] = lambda: None
 
     @property
     def limit_bytes(self) -> int:
@@ -51,6 +53,9 @@ class StashRoom:
 
     async def write(self, url: str, body: bytearray) -> StoredFile | None:
         length, file = len(body), None
+        free_bytes = self._engine.cache.disk.space.free_bytes
+        if length > min(free_bytes, self.limit_bytes - self.disk_bytes):
+            self.on_shortage()
         if self.disk_bytes + length > self.limit_bytes:
             return None
         self.disk_bytes += length
@@ -138,6 +143,12 @@ class Stash:
 
     def discard(self) -> None:
         self.truncate(0)
+
+    def evict(self) -> None:
+        """Turn all that is on the disk into holes."""
+        for piece in self._pieces:
+            self._drop(piece)
+            piece.file = None
 
     def take_from(self, other: "Stash") -> None:
         """Move all of ``other`` to the end of this stash."""

@@ -4,14 +4,18 @@ The origin holds the upload itself. One that is unknown here, as after a restart
 same, and only less of it stays cached.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from cacheproxy._daemon.engine.stash import Stash, StashRoom
 from cacheproxy._protocol.urls import ObjectUrl
 
-# An upload that is idle for this long gives its disk space back.
+# An upload with no request for this long gives its disk space to whoever needs it.
+_EVICTABLE_AFTER_S = 5.0
+# After this long it is forgotten.
 STASH_IDLE_S = 15 * 60.0
 _MAX_UPLOADS = 10_000
 
@@ -24,6 +28,10 @@ class _Upload:
     parts: dict[int, tuple[str, Stash]] = field(default_factory=dict)
     largest_part_bytes: int = 0
     used_at: float = 0.0
+    requests: int = 0
+
+    def stashes(self) -> list[Stash]:
+        return [self.session, *(stash for _, stash in self.parts.values())]
 
 
 class Uploads:
@@ -32,17 +40,23 @@ class Uploads:
         self._clock = clock
         # The least recently used comes first.
         self._uploads: dict[tuple[ObjectUrl, str], _Upload] = {}
+        # Those that may hold files and have no request under way, in the same order.
+        self._idle: dict[tuple[ObjectUrl, str], _Upload] = {}
+        self._changing: Counter[ObjectUrl] = Counter()
+        room.on_shortage = self.evict_idle
 
+    @contextmanager
     def new_part(
         self, url: ObjectUrl, upload_id: str, number: int, size: int, offset: int | None = None
-    ) -> Stash:
-        """A stash for one attempt at a part, to be used in a ``with``."""
-        upload = self._use(url, upload_id)
-        upload.largest_part_bytes = max(upload.largest_part_bytes, size)
-        if offset is None:
-            # Nearly every client makes all parts but the last of one size.
-            offset = (number - 1) * upload.largest_part_bytes
-        return Stash(self._room, str(url), offset)
+    ) -> Iterator[Stash]:
+        """A stash for one attempt at a part."""
+        with self._request(url, upload_id) as upload:
+            upload.largest_part_bytes = max(upload.largest_part_bytes, size)
+            if offset is None:
+                # Nearly every client makes all parts but the last of one size.
+                offset = (number - 1) * upload.largest_part_bytes
+            with Stash(self._room, str(url), offset) as stash:
+                yield stash
 
     def keep_part(
         self, url: ObjectUrl, upload_id: str, number: int, tag: str, stash: Stash
@@ -72,25 +86,56 @@ class Uploads:
     @contextmanager
     def session(self, url: ObjectUrl, upload_id: str) -> Iterator[Stash]:
         """For one request of an upload that comes in order: the stash of all its bytes so far."""
-        upload = self._use(url, upload_id)
-        try:
-            yield upload.session
-        finally:
-            if self._uploads.get((url, upload_id)) is upload:
-                self._use(url, upload_id).session.pause()
-            else:
-                upload.session.discard()
+        with self._request(url, upload_id) as upload:
+            try:
+                yield upload.session
+            finally:
+                if self._uploads.get((url, upload_id)) is upload:
+                    upload.session.pause()
+                else:
+                    upload.session.discard()
 
     def drop(self, url: ObjectUrl, upload_id: str) -> None:
+        self._idle.pop((url, upload_id), None)
         if (upload := self._uploads.pop((url, upload_id), None)) is not None:
-            upload.session.discard()
-            for _, stash in upload.parts.values():
+            for stash in upload.stashes():
                 stash.discard()
+
+    def evict_idle(self) -> None:
+        """Their writers have most likely died. One that comes back can still finish."""
+        used_by = self._clock() - _EVICTABLE_AFTER_S
+        for key, _ in list(takewhile(lambda it: it[1].used_at <= used_by, self._idle.items())):
+            if key[0] not in self._changing:
+                for stash in self._idle.pop(key).stashes():
+                    stash.evict()
+
+    @contextmanager
+    def finishing(self, urls: tuple[ObjectUrl, ...]) -> Iterator[None]:
+        """Around a request that may end uploads to these. The origin can take minutes."""
+        self._changing.update(urls)
+        try:
+            yield
+        finally:
+            self._changing -= Counter(urls)
 
     def expire(self, idle_s: float = STASH_IDLE_S) -> None:
         used_by = self._clock() - idle_s
         for key in [key for key, upload in self._uploads.items() if upload.used_at <= used_by]:
             self.drop(*key)
+
+    @contextmanager
+    def _request(self, url: ObjectUrl, upload_id: str) -> Iterator[_Upload]:
+        upload = self._use(url, upload_id)
+        upload.requests += 1
+        self._idle.pop((url, upload_id), None)
+        try:
+            yield upload
+        finally:
+            upload.requests -= 1
+            if self._uploads.get((url, upload_id)) is upload:
+                self._use(url, upload_id)
+                if not upload.requests:
+                    self._idle[url, upload_id] = upload
 
     def _use(self, url: ObjectUrl, upload_id: str) -> _Upload:
         upload = self._uploads.pop((url, upload_id), None) or _Upload(Stash(self._room, str(url)))

@@ -7,8 +7,9 @@ A front sends its own protocol's request, inside ``changing`` if that can alter 
             written = await writes.send_body(url, put, stash.tee(chunks), size)
             change.keep(stash, written.version)
 
-The cached version is forgotten before the request, so that a crash cannot leave it behind, and
-again after it, since a read in between may have brought it back. Only then may the front answer.
+Before the request the cached version is marked for revalidation, so that a crash cannot leave it
+trusted. After it, that version is forgotten unless the origin refused. Only then may the front
+answer.
 """
 
 import asyncio
@@ -39,6 +40,7 @@ DOUBT_S = 15 * 60.0
 _SLOW_FACTOR = 20
 # The answer waits this long for the bytes to be cached. The rest goes on behind it.
 _CACHING_WAIT_S = 10.0
+_CATALOGUE_PATIENCE_S = 1.0
 
 
 class Change:
@@ -68,6 +70,7 @@ class Writes:
         # By URL, until when a write with no known outcome may still land.
         self.in_doubt: dict[str, float] = {}
         self._cutting = asyncio.Semaphore(2)
+        self._displaced_bytes = 0
 
     def check(self, url: ObjectUrl) -> None:
         """Refuse a write before its body is invited. Each method below checks again."""
@@ -98,28 +101,42 @@ class Writes:
         """Surround a request that may create, replace or delete these objects."""
         for url in urls:
             self.check(url)
-        self._forget(urls)
-        await self._engine.cache.settle()
+        self._doubt(urls)
+        if not await self._flush_catalogue():
+            # A row without its files is harmless too.
+            self._forget(urls)
+            await self._engine.cache.settle()
         change, caching = Change(Stash(self._room, str(urls[0]) if urls else "")), None
         try:
-            yield change
+            with self.uploads.finishing(urls):
+                yield change
             if change.version is not None:
                 # It takes its first step after the forgetting below.
                 caching = self._tasks.spawn(self._cache(urls[0], change))
         except BaseException as error:
             change.stash.discard()
-            if not _is_refusal(error):
+            if _is_refusal(error):
+                # The bytes stay. A failed condition hints that they may be out of date.
+                self._doubt(urls)
+                urls = ()
+            else:
                 until = self._engine.clock() + DOUBT_S
                 self.in_doubt.update(dict.fromkeys(map(str, urls), until))
             raise
         finally:
             self._forget(urls)
-        await self._engine.cache.settle()
+        if not await self._flush_catalogue():
+            await self._engine.cache.settle()
         if caching is not None:
             await asyncio.wait([caching], timeout=_CACHING_WAIT_S)
 
     def keep_house(self) -> None:
         self.uploads.expire()
+        counters = self._engine.counters
+        displaced_bytes = counters.evicted_bytes + counters.uncached_bytes
+        if displaced_bytes > self._displaced_bytes:
+            self.uploads.evict_idle()
+        self._displaced_bytes = displaced_bytes
         self.objects.expire()
         self._end_doubts(self._engine.clock())
 
@@ -152,6 +169,17 @@ class Writes:
                 async with self._cutting:
                     await stash.cut_into_blocks(info.size)
                 engine.adopt(str(url), info, stash.hand_over(), asked_at)
+
+    async def _flush_catalogue(self) -> bool:
+        """Unlike ``settle``, this waits for no block file. False if the catalogue fails."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CATALOGUE_PATIENCE_S):
+                return await self._engine.cache.ledger.flush()
+        return False
+
+    def _doubt(self, urls: tuple[ObjectUrl, ...]) -> None:
+        for url in urls:
+            self._engine.doubt(str(url))
 
     def _forget(self, urls: tuple[ObjectUrl, ...]) -> None:
         for url in urls:

@@ -25,7 +25,7 @@ class Rig:
         self.written_bytes = 0
         self.fails = lambda: False
         self.now = 0.0
-        self.space = SimpleNamespace(limit_bytes=10**6)
+        self.space = SimpleNamespace(limit_bytes=10**6, free_bytes=10**6)
         self.memory = MemoryBudget(4 * BLOCK)
         self.settings = SimpleNamespace(fill_memory_bytes=4 * BLOCK)
         self.cache = self.disk = self

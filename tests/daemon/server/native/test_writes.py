@@ -4,6 +4,9 @@ import hashlib
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+from threading import Event
 from urllib.parse import quote
 
 import pytest
@@ -12,6 +15,7 @@ from cacheproxy._daemon.engine.writes_objects import ABANDONED_AFTER_S
 from cacheproxy._daemon.origin.base import WriteOptions
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.urls import parse_url
+from tests.faults.readers import cache, metric, put_many, read, wrong_among
 from tests.support.daemons import eventually
 
 MIB = 2**20
@@ -294,3 +298,107 @@ def test_an_abandoned_upload_expires(bucket, start_daemon, store):
     assert daemon.engine.cache.space.used_bytes == 0
     eventually(lambda: any(it.method == "DELETE" and it.status for it in bucket.log))
     assert upload.finish([part]).error["code"] == "upload_not_found"
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_refused_write_keeps_the_cached_bytes(bucket, daemon, path, restarts):
+    bucket.put("w/a", b"old")
+    daemon.get(path)
+    daemon.settle()
+    assert daemon.request("PUT", path, b"new", {"If-None-Match": "*"}).status == 412
+    if restarts:
+        daemon.restart()
+    bucket.reset_counts()
+    assert (daemon.get(path).body, bucket.sent_bytes()) == (b"old", 0)
+
+
+def test_a_kill_during_a_write_leaves_no_trusted_old_version(bucket, spawn_daemon):
+    bucket.put("w/a", b"old")
+    daemon = spawn_daemon(*FLAGS)
+    assert read(daemon, "s3://data/w/a") == b"old"
+    eventually(lambda: metric(daemon, "cache_blocks"))
+    connection = HTTPConnection(daemon.url.removeprefix("http://"))
+    with bucket.hold(op="write", decided=True) as gate, closing(connection):
+        connection.request("PUT", "/s3/data/w/a", b"new")
+        gate.wait()
+        daemon.kill()
+    assert read(spawn_daemon(*FLAGS), "s3://data/w/a") == b"new"
+
+
+def test_a_write_in_doubt_keeps_only_the_listings_of_its_key_from_the_cache(
+    bucket, daemon, store, path
+):
+    bucket.put("w/other/a", b"x")
+    bucket.inject("reset", op="write")
+    assert daemon.request("PUT", path, b"new").error["retryable"]
+    for prefix, requests in [("w/other/", 1), ("w/", 2)]:
+        bucket.reset_counts()
+        for _ in range(2):
+            assert daemon.get(f"/v1/list?url={store}://data/{prefix}").status == 200
+        assert bucket.count("list") == requests
+
+
+def test_a_delete_does_not_wait_for_another_keys_hung_fill(bucket, daemon, path, monkeypatch):
+    monkeypatch.setattr("cacheproxy._daemon.engine.cache._SETTLE_PATIENCE_S", 3600)
+    monkeypatch.setattr("cacheproxy._daemon.engine.writes._CATALOGUE_PATIENCE_S", 3600)
+    bucket.put("w/a", b"old")
+    bucket.put("other", b"x")
+    files, is_held, is_well = daemon.engine.cache.disk.files, Event(), Event()
+    write = files.write
+    monkeypatch.setattr(files, "write", lambda *it: (is_held.set(), is_well.wait(), write(*it)))
+    try:
+        daemon.get("/s3/data/other")
+        assert is_held.wait(60)
+        assert daemon.request("DELETE", path).status == 200
+    finally:
+        is_well.set()
+    assert daemon.get(path).status == 404
+
+
+def test_an_idle_upload_gives_way_to_reads_and_can_still_be_finished(bucket, start_daemon, store):
+    now = [time.time()]
+    daemon = start_daemon(*FLAGS, "--cache-size=16MB", clock=lambda: now[0])
+    body, upload, dataset = noise(10 * MIB), Upload(daemon, store), put_many(bucket, 10, MIB)
+    parts = [upload.put(n + 1, n * 5 * MIB, body[n * 5 * MIB :][: 5 * MIB]) for n in range(2)]
+    now[0] += 60
+    daemon.call(daemon.engine.keep_house)
+    assert daemon.engine.cache.space.used_bytes > 10 * MIB, "nobody needs the room yet"
+    for _ in range(3):
+        bucket.reset_counts()
+        cache(daemon, dataset)
+        daemon.call(daemon.engine.keep_house)
+    assert bucket.sent_bytes() == 0
+    assert upload.finish(parts).status == 200
+    assert stored(bucket) == read(daemon, upload.url) == body
+
+
+def test_an_idle_upload_gives_way_to_another_write(bucket, start_daemon, store):
+    now = [time.time()]
+    daemon = start_daemon(*FLAGS, "--cache-size=16MB", clock=lambda: now[0])
+    Upload(daemon, store).put(1, 0, noise(10 * MIB))
+    now[0] += 60
+    assert daemon.request("PUT", f"/{store}/data/w/b", noise(8 * MIB)).status == 200
+    assert (read(daemon, f"{store}://data/w/b"), bucket.sent_bytes()) == (noise(8 * MIB), 0)
+
+
+@pytest.mark.parametrize("held", ["part", "finish"])
+def test_an_upload_with_a_request_under_way_is_not_idle(bucket, start_daemon, background, held):
+    now = [time.time()]
+    daemon = start_daemon(*FLAGS, "--cache-size=16MB", clock=lambda: now[0])
+    body, upload = noise(6 * MIB), Upload(daemon, "s3")
+    parts = [upload.put(1, 0, body[: 5 * MIB])]
+
+    def last_part():
+        parts.append(upload.put(2, 5 * MIB, body[5 * MIB :]))
+
+    if held == "finish":
+        last_part()
+    with bucket.hold(op="write") as gate:
+        done = background(last_part) if held == "part" else background(upload.finish, parts)
+        gate.wait()
+        now[0] += 60
+        assert not wrong_among(daemon, put_many(bucket, 15, MIB))
+        eventually(lambda: daemon.engine.counters.evicted_blocks)
+        daemon.call(daemon.engine.keep_house)
+    assert (done.result() or upload.finish(parts)).status == 200
+    assert (read(daemon, upload.url), bucket.sent_bytes("w/a")) == (body, 0)
