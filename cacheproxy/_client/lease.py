@@ -15,6 +15,7 @@ from itertools import islice
 from urllib.parse import quote
 
 from cacheproxy._client.arguments import WireEntry, job_name
+from cacheproxy._client.holds import hold, release
 from cacheproxy._client.manifest import PART_ENTRIES, Manifest
 from cacheproxy._client.progress import ManifestStatus
 from cacheproxy._client.transport import Transport
@@ -37,6 +38,7 @@ class Lease:
         # The last read made for this job since the daemon last told us the reader's position.
         self.last_read: WireEntry | None = None
         self._transport = transport
+        self._path = f"/v1/jobs/{quote(self.name, safe='')}"
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._manifests: list[Manifest] = []
@@ -63,6 +65,7 @@ class Lease:
             manifest.send(patient=True)
             self._manifests = [*(older for older in self._manifests if older.live), manifest]
             self._instance = self._instance or self._transport.instance
+            hold(self._transport, self._path)
         self.extend(entries)
 
     def extend(self, entries: Iterator[WireEntry]) -> None:
@@ -112,7 +115,8 @@ class Lease:
     def _delete_job(self) -> None:
         # A daemon that is gone has forgotten the job, and one that is busy lets it expire.
         with suppress(CacheProxyError):
-            self._transport.call("DELETE", f"/v1/jobs/{quote(self.name, safe='')}", patient=False)
+            self._transport.call("DELETE", self._path, patient=False)
+        release(self._path)
 
     def _require_open(self) -> None:
         if self.closed:
@@ -144,6 +148,8 @@ class Lease:
                 for manifest in self._manifests:
                     manifest.send(patient=patient)
                 action(patient=patient)
+                if losses:
+                    hold(self._transport, self._path)
                 break
             except ManifestNotFoundError:
                 if losses == _MAX_LOSSES - 1:

@@ -9,6 +9,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from http.client import BadStatusLine, HTTPException, RemoteDisconnected
 from typing import Any, TypeVar
 
@@ -106,6 +107,22 @@ class Transport:
             return text
 
         return collect
+
+    def post_and_stay(self, path: str) -> Connection | None:
+        """A connection that does not block, whose answer has begun. None after any failure."""
+        if (connection := self._post_once(path, b"")) is None:
+            return None
+        is_accepted = False
+        try:
+            with suppress(OSError, HTTPException), connection.getresponse() as response:
+                is_accepted = response.status == 200 and not response.will_close
+        finally:
+            if not is_accepted:
+                connection.close()
+        if not is_accepted:
+            return None
+        connection.sock.setblocking(False)
+        return connection
 
     def fetch(
         self,

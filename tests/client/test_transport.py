@@ -47,8 +47,10 @@ def test_requests_share_one_connection_even_after_errors(relayed, relay, bucket,
     assert not relayed.exists(bucket.url("absent"))
     assert relayed.read(url, SIZE) == b""
     assert relayed.list(url) == [url]
-    assert len(list(relayed.stream([url, url]))) == 2
     assert relay.connections == 1
+    assert len(list(relayed.stream([url, url]))) == 2
+    # The other held the stream's job.
+    assert relay.connections == 2
 
 
 @every_way

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import compress, count
 from operator import ne
 
@@ -17,7 +17,7 @@ from cacheproxy._daemon.engine.settings import EngineSettings
 from cacheproxy._daemon.engine.status import JobStatus, ManifestStatus
 from cacheproxy._daemon.objects import Entry
 from cacheproxy._daemon.policy import window
-from cacheproxy._daemon.policy.eviction import Need
+from cacheproxy._daemon.policy.eviction import DESERTED_AFTER_S, Need
 from cacheproxy._daemon.policy.plan import Expected, Job, Plan
 from cacheproxy._daemon.store.pages import Pages
 from cacheproxy._protocol.errors import ConflictError, LimitExceededError, ManifestNotFoundError
@@ -32,6 +32,7 @@ _PAGE_ENTRIES = 1024
 # So much is findable before a post is answered, since its reader starts at once.
 _INDEXED_AT_ONCE = 65_536
 _PAST_MANIFESTS = 64
+_GIVES_WAY_S = 5.0
 # A reader this close ahead of the prefetcher has overtaken it. One further off is seeking.
 _OVERTAKING_BLOCKS = 32
 
@@ -126,11 +127,26 @@ class Jobs:
             self.close_job(lease.job.name)
         return manifest.status()
 
+    @contextmanager
+    def holding(self, name: str, has_left: Callable[[], bool]) -> Iterator[asyncio.Event]:
+        """Around a connection that lasts as long as the job's client. Gives the job's end."""
+        if (lease := self._leases.get(name)) is None:
+            raise ManifestNotFoundError(f"there is no job {shown(name)}: post its manifest first")
+        lease.holds += 1
+        lease.is_orphaned = False
+        try:
+            yield lease.ended
+        finally:
+            lease.holds -= 1
+            if not lease.holds and not lease.ended.is_set() and has_left():
+                self._give_up(lease)
+
     def close_job(self, name: str) -> None:
         if (lease := self._leases.pop(name, None)) is not None:
             for manifest in [*lease.manifests, *lease.past]:
                 self._remove(lease, manifest)
             self._cache.planner.close_job(lease.job)
+            lease.ended.set()
             self.prefetcher.wake()
 
     def close(self) -> None:
@@ -144,7 +160,11 @@ class Jobs:
     def expire(self) -> None:
         now = self._clock()
         for name, lease in list(self._leases.items()):
-            if lease.idle_s(now) > self._settings.job_idle_s:
+            lease.judge_desertion(now)
+            idle_s = lease.idle_s(now)
+            if idle_s > self._settings.job_idle_s or (
+                lease.is_orphaned and idle_s > DESERTED_AFTER_S and not lease.is_running
+            ):
                 log.info("the job %s has expired", shown(name))
                 self.close_job(name)
 
@@ -180,21 +200,29 @@ class Jobs:
     def _open(self, name: str, is_nameless: bool, speculative: bool) -> Lease:
         now = self._clock()
         if len(self._leases) >= MAX_JOBS:
-            self._close_a_finished_job(now)
+            self._close_an_idle_job(now)
         job = Job(name, now, speculative=speculative)
         self._cache.planner.open_job(job)
         lease = self._leases[name] = Lease(job, now, is_nameless)
         return lease
 
-    def _close_a_finished_job(self, now: float) -> None:
-        finished = [
-            lease
-            for lease in self._leases.values()
-            if lease.idle_s(now) and all(m.state == "done" for m in lease.manifests)
-        ]
-        if not finished:
+    def _give_up(self, lease: Lease) -> None:
+        job = lease.job
+        if lease.is_running and not job.read_bytes and all(plan.warm for plan in job.plans):
+            # A program may start a warm-up and exit.
+            lease.is_orphaned = job.is_deserted = True
+        else:
+            log.info("the job %s has ended with its client", shown(job.name))
+            self.close_job(job.name)
+
+    def _close_an_idle_job(self, now: float) -> None:
+        """One that has all that it needs goes first, then one that no client holds."""
+        idle = [lease for lease in self._leases.values() if lease.idle_s(now)]
+        finished = [lease for lease in idle if all(m.state == "done" for m in lease.manifests)]
+        silent = [lease for lease in idle if not lease.holds and lease.idle_s(now) > _GIVES_WAY_S]
+        if not (spare := finished or silent):
             raise LimitExceededError(f"the daemon has {MAX_JOBS} live jobs: close or cancel some")
-        self.close_job(max(finished, key=lambda lease: lease.idle_s(now)).job.name)
+        self.close_job(max(spare, key=lambda lease: lease.idle_s(now)).job.name)
 
     def _find(self, manifest_id: str) -> tuple[Manifest, Lease]:
         """Asking after a manifest renews its job's lease."""

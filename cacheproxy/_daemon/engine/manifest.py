@@ -8,6 +8,7 @@ from typing import Literal
 
 from cacheproxy._daemon.blocks import CachedObject
 from cacheproxy._daemon.engine.status import Failure, ManifestState, ManifestStatus
+from cacheproxy._daemon.policy.eviction import DESERTED_AFTER_S
 from cacheproxy._daemon.policy.plan import Job, Plan
 from cacheproxy._daemon.store.pages import Pages
 from cacheproxy._protocol.limits import MAX_REPORTED_FAILURES
@@ -135,6 +136,13 @@ class Lease:
     manifests: list[Manifest] = field(default_factory=list)
     # Read to their ends or left behind, and kept a while for their status.
     past: list[Manifest] = field(default_factory=list)
+    # Connections that stay open for as long as its client lives.
+    holds: int = 0
+    # Its client has ended, and left a warm-up to run on.
+    is_orphaned: bool = False
+    # When a read last named it.
+    named_at: float | None = None
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
     posting: asyncio.Lock = field(default_factory=asyncio.Lock)
     in_flight: int = 0
     probes: int = 0
@@ -145,7 +153,21 @@ class Lease:
     # Of the bucket that it last fetched from.
     latency_s: float = 0.0
 
+    @property
+    def is_running(self) -> bool:
+        return any(manifest.state == "running" for manifest in self.manifests)
+
     def idle_s(self, now: float) -> float:
         if self.in_flight or self.posting.locked():
             return 0.0
         return now - max(self.renewed_at, self.job.active_at)
+
+    def judge_desertion(self, now: float) -> None:
+        """A loader that only sends plain GETs cannot be told from others, so it is believed."""
+        job = self.job
+        if job.was_named:
+            job.was_named, self.named_at = False, job.active_at
+        if self.holds or self.named_at is None:
+            job.is_deserted = self.is_orphaned
+        else:
+            job.is_deserted = now - max(self.named_at, self.renewed_at) > DESERTED_AFTER_S

@@ -23,6 +23,8 @@ _INDEX_BITS = 24
 FILE_WEIGHT_BYTES = 4096
 _UNPLANNED_IN_USE_S = 60.0
 _PRESUMED_DEAD_S = 120.0
+# For a job whose client has stopped showing itself.
+DESERTED_AFTER_S = 10.0
 _FAR = 2**40
 
 
@@ -59,16 +61,21 @@ class Planner:
     def expect(self, read: Entry, index: int, job_name: str | None) -> Expected | None:
         """The entry that a read stands for: in the named job, or in whichever is nearest to it."""
         if job_name is not None and (job := self.jobs.get(job_name)) is not None:
+            job.was_named, job.is_deserted = True, False
             return job.expect(read, index)
-        nearest = None
+        nearest = since = None
         for job in self.jobs.values():
             if job.speculative or (found := job.expect(read, index)) is None:
                 continue
             # The read may be a re-run's, beside a dead job's lease. So the latest job wins a
             # tie, and its freshness holds whichever is nearest.
-            is_nearer = nearest is None or found.distance <= nearest.distance
-            nearest = found if is_nearer or nearest is None else nearest._replace(since=found.since)
-        return nearest
+            if nearest is None or found.distance <= nearest.distance:
+                nearest = found
+            if not job.is_deserted:
+                since = found.since
+        if nearest is None or nearest.since == since:
+            return nearest
+        return nearest._replace(since=since)
 
     def add(
         self, block: Block, now: float, job: Job | None = None, read: Expected | None = None
@@ -266,5 +273,6 @@ def _is_due_by(block: Block, job: Job, position: int, now: float) -> bool:
 
 def _distance(job: Job, position: int, now: float) -> int:
     """How many of its reads away a job's use is. A job that is gone or silent is far away."""
-    silent = not job.plans or now - job.active_at > _PRESUMED_DEAD_S
+    patience_s = DESERTED_AFTER_S if job.is_deserted else _PRESUMED_DEAD_S
+    silent = not job.plans or now - job.active_at > patience_s
     return position - job.floor + (_FAR if silent else 0)

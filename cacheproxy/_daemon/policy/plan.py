@@ -15,6 +15,7 @@ from cacheproxy._daemon.objects import Entry, url_of
 from cacheproxy._daemon.policy.cursor import Cursor
 from cacheproxy._daemon.policy.order import Order
 from cacheproxy._daemon.policy.recency import Recency
+from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
 # A longer range counts as a use of the whole object.
 _MOST_BLOCKS_OF_A_RANGE = 16
@@ -22,6 +23,7 @@ _READS_TO_CHANGE_EPOCH = 16
 _KEPT_BEHIND = 32_768
 _RATE_PERIOD_S = 0.25
 _FIRST_GUESS_BYTES = 256 * 2**10
+_RECENT_SIZES = 8
 
 
 def entry_blocks(entry: Entry) -> range | None:
@@ -139,8 +141,8 @@ class Expected(NamedTuple):
     distance: int
     position: int
     plan: Plan
-    # The object must have been checked since then.
-    since: float
+    # The object must have been checked since then. With None, it is as fresh as for any read.
+    since: float | None
     # A later manifest, whose start fits the read better.
     rival: Plan | None = None
 
@@ -152,6 +154,10 @@ class Job:
         self.active_at = now
         # The daemon's own guess: it expects no reads, and takes only free space.
         self.speculative = speculative
+        # Its client seems to be gone, so a read that does not name it is someone else's.
+        self.is_deserted = False
+        # A read has named it, since that was last looked at.
+        self.was_named = False
         self.plans: list[Plan] = []
         self.end = 0
 
@@ -172,6 +178,7 @@ class Job:
         self.sized = 0
         self.largest_bytes = 0
         self._sized_bytes = 0
+        self._recent_bytes = 0
         self._rate_mark = (now, 0)
         self._rival_reads = 0
 
@@ -187,10 +194,18 @@ class Job:
     def mean_bytes(self) -> int:
         return self._sized_bytes // self.sized if self.sized else _FIRST_GUESS_BYTES
 
+    @property
+    def likely_bytes(self) -> int:
+        """The size to expect of the next entry. Larger ones may follow many small ones."""
+        return max(self.mean_bytes, self._recent_bytes)
+
     def note_sizes(self, sizes: Sequence[int]) -> None:
         self.sized += len(sizes)
         self._sized_bytes += sum(sizes)
         self.largest_bytes = max(self.largest_bytes, *sizes)
+        for size in sizes[-_RECENT_SIZES:]:
+            # Capped, so that one huge object is soon forgotten.
+            self._recent_bytes += (min(size, 2 * BLOCK_BYTES) - self._recent_bytes) // _RECENT_SIZES
 
     def add_plan(self, *, warm: bool) -> Plan:
         self.plans.append(Plan(self, self.end, warm=warm))

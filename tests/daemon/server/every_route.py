@@ -85,6 +85,8 @@ ROUTES = [
     Route("http", "GET", "/v1/manifests/m"),
     Route("http", "PATCH", "/v1/manifests/m", '{"warm": true}'),
     Route("http", "DELETE", "/v1/manifests/m"),
+    # No job has this name. For one that does, the answer would not end.
+    Route("http", "POST", "/v1/jobs/UPLOAD"),
     Route("http", "DELETE", "/v1/jobs/j"),
     Route("http", "POST", "/v1/evict", '{"prefix": "s3://data/"}'),
     *_get_and_head("s3", "/data/SOURCE", "/data/SOURCE?versionId=VERSION"),

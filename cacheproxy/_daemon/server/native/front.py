@@ -23,6 +23,7 @@ from cacheproxy._daemon.server.native.requests import checked_job, read_fields
 from cacheproxy._daemon.server.native.status import daemon_status
 from cacheproxy._daemon.server.native.writes import NativeWrites
 from cacheproxy._daemon.server.objects import Objects
+from cacheproxy._daemon.server.reply import Reply
 from cacheproxy._daemon.server.statuses import (
     MethodNotAllowedError,
     NoSuchRouteError,
@@ -90,7 +91,7 @@ class NativeFront:
                 "DELETE": manifests.cancel,
             },
             "/v1/manifests/<id>/urls": {"POST": manifests.extend},
-            "/v1/jobs/<name>": {"DELETE": self._close_job},
+            "/v1/jobs/<name>": {"POST": self._hold_job, "DELETE": self._close_job},
             "/v1/evict": {"POST": self._evict},
             **self._writes.routes,
             **page_routes(context),
@@ -172,6 +173,23 @@ class NativeFront:
         response = self._json(status, 201)
         response.headers["Location"] = f"/v1/manifests/{status.id}"
         return response
+
+    async def _hold_job(self, request: web.BaseRequest, name: str) -> web.StreamResponse:
+        connections = self._context.connections
+        displaced = connections.displaced
+
+        def has_left() -> bool:
+            # The longest idle connection is displaced first, so any that was may be this one.
+            return connections.displaced == displaced
+
+        with (
+            self._context.engine.jobs.holding(name, has_left) as ended,
+            Reply(request, 200, self._stream_lines, None) as reply,
+        ):
+            await reply.flush()
+            connection_of(request).mark_dispensable()
+            await ended.wait()
+            return await reply.finish()
 
     async def _close_job(self, request: web.BaseRequest, name: str) -> web.Response:
         self._context.engine.jobs.close_job(name)
