@@ -1,8 +1,9 @@
 """Reads the daemon's block files in place, and gives nothing that it cannot be sure of.
 
-The daemon has checksummed each file. Its time of change shows that nothing has written to it
-since, and only the page cache is read: what has to come from the disk again may have decayed
-there, or may never come, so that is left to the daemon's checksum and deadline.
+The daemon has checksummed each file, and has just seen it whole in the page cache. Its time of
+change shows that nothing has written to it since, and only the page cache is read: what has to
+come from the disk again may have decayed there, or may never come, so that is left to the daemon's
+checksum and deadline.
 """
 
 import errno

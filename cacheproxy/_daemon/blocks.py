@@ -99,8 +99,13 @@ class Block(Struct, gc=False, eq=False):
     index: int
     file_id: int
     length: int
-    # When its file was last modified, as of its latest match with its checksum since this start.
+    # When its file last matched its checksum, and the time of change that it had then.
+    verified_at: float = 0.0
     verified_mtime_ns: int = 0
+    # A client was sent to the file since. Its failed read would bring pages in from the disk.
+    was_granted: bool = False
+    # What a part of a large block is checked against, once one has been read.
+    running_crcs: Sequence[int] = ()
     # It was fetched ahead of a read that has not come yet.
     prefetched: bool = False
 

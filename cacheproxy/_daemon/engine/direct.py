@@ -14,7 +14,7 @@ from cacheproxy._daemon.engine.reads import Reads
 from cacheproxy._daemon.engine.sources import Sources
 from cacheproxy._daemon.engine.tally import Waiting
 from cacheproxy._daemon.engine.versions import Versions
-from cacheproxy._daemon.engine.vouching import is_vouched_for, vouch_for, vouch_if_just_filled
+from cacheproxy._daemon.engine.vouching import mark_unverified
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
 LEASE_S = 0.5
@@ -45,6 +45,7 @@ class Direct:
         self._cache = sources.cache
         self._fills = sources.fills
         self._tally = sources.tally
+        self._verifier = sources.verifier
         self._reads = reads
         self._versions = versions
         self._unreported: dict[str, Grant] = {}
@@ -119,7 +120,8 @@ class Direct:
         tally, blocks = self._tally, grant.blocks[:tried]
         for index in failed:
             if index < len(blocks) and (block := blocks[index]) is not None:
-                block.verified_mtime_ns, blocks[index] = 0, None
+                mark_unverified(block)
+                blocks[index] = None
         if grant.waited and blocks and (first := blocks.pop(0)) is not None:
             expected = tally.expect(first.owner.url, 0, grant.job)
             tally.note_hit(first, expected, tally.clock(), waited=True)
@@ -128,19 +130,23 @@ class Direct:
     async def _verified(self, blocks: list[Block | None]) -> list[Block | None]:
         """The same with None for each that is unsound, cut short if there is much to verify."""
         unverified: dict[Block, None] = {}
-        room_bytes, now = _MOST_BYTES_TO_VERIFY, self._tally.clock()
+        room_bytes, verifier = _MOST_BYTES_TO_VERIFY, self._verifier
         for count, block in enumerate(blocks):
-            if block and not (block.verified_mtime_ns or vouch_if_just_filled(block, now)):
+            if block and not verifier.is_verified(block):
                 if room_bytes < 0:
                     blocks = blocks[:count]
                     break
                 unverified[block] = None
                 room_bytes -= block.length
         if unverified:
-            await vouch_for(self._cache, list(unverified))
-            blocks = [block if is_vouched_for(block) else None for block in blocks]
+            await verifier.verify_all(list(unverified))
+            blocks = [block if verifier.was_verified(block) else None for block in blocks]
         # A client's own read of a hung disk would have no deadline.
-        return blocks if self._cache.disk.is_healthy else [None] * len(blocks)
+        if not self._cache.disk.is_healthy:
+            return [None] * len(blocks)
+        for block in filter(None, blocks):
+            block.was_granted = True
+        return blocks
 
 
 def _count_for_http(blocks: Iterable[Block | None]) -> int:

@@ -4,16 +4,14 @@ As for small objects nothing is pinned, and nothing counts until the client repo
 that counted as read any sooner could be evicted before the client got to it.
 """
 
-from itertools import takewhile
 from typing import NamedTuple
 
-from cacheproxy._daemon.blocks import CachedObject, block_count
+from cacheproxy._daemon.blocks import Block, CachedObject, block_count
 from cacheproxy._daemon.engine.access import Access
 from cacheproxy._daemon.engine.checks import Checks
 from cacheproxy._daemon.engine.direct import LEASE_S, RUNS_IN_THE_CACHE, Grant
 from cacheproxy._daemon.engine.sources import Sources
 from cacheproxy._daemon.engine.trail import Trail
-from cacheproxy._daemon.engine.vouching import is_vouched_for, vouch_for
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.urls import ObjectUrl
 
@@ -32,6 +30,7 @@ class DirectBlocks:
         self._sources = sources
         self._cache = sources.cache
         self._tally = sources.tally
+        self._verifier = sources.verifier
         self._checks = checks
         self._access = access
         self._reported: dict[str, None] = {}
@@ -47,16 +46,24 @@ class DirectBlocks:
             cached, index + 1
         ):
             return Grant([], job, until)
-        if not first.verified_mtime_ns:
-            await vouch_for(self._cache, [first])
+        # Over HTTP a small range costs the disk a chunk, and here it would cost the whole block.
+        if not self._verifier.is_resident(first):
+            return Grant([], job, until)
+        if not self._verifier.was_verified(first):
+            await self._verifier.verify_all([first])
         expected = self._tally.expect(cached.url, index, job)
         began_at = None if expected is None else expected.since
         is_fresh = self._checks.fresh(cached.url, until, began_at) is cached
         # A client's own read of a hung disk would have no deadline.
         if not is_fresh or not self._cache.disk.is_healthy:
             return Grant([], job, until)
-        blocks = map(cached.block, range(index, index + self._longest_run(cached)))
-        return Grant(list(takewhile(is_vouched_for, blocks)), job, until)
+        run: list[Block | None] = []
+        for block in map(cached.block, range(index, index + self._longest_run(cached))):
+            if block is None or not self._verifier.is_verified(block):
+                break
+            block.was_granted = True
+            run.append(block)
+        return Grant(run, job, until)
 
     def report(
         self, url: ObjectUrl, etag: str, report: Report, job: str | None, *, reads_on: bool

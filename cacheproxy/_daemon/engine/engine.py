@@ -31,6 +31,7 @@ from cacheproxy._daemon.engine.tally import Tally
 from cacheproxy._daemon.engine.tasks import Tasks
 from cacheproxy._daemon.engine.versions import Versions
 from cacheproxy._daemon.engine.visits import Visits
+from cacheproxy._daemon.engine.vouching import BlockVerifier
 from cacheproxy._daemon.engine.writes import Writes
 from cacheproxy._daemon.objects import ListedObject, ListPage, ObjectInfo
 from cacheproxy._daemon.origin.base import Origin
@@ -245,7 +246,7 @@ class Engine:
         self._storage.on_admitting = prefetcher.wake
         auto_warm = AutoWarm(settings.auto_warm, jobs, listings, cache, access, tasks, clock)
         self.tally = Tally(cache, jobs, counters, clock)
-        sources = Sources(cache, fills, self.tally, Runs())
+        sources = Sources(cache, fills, self.tally, Runs(), BlockVerifier(cache, clock))
         self._reads = Reads(sources, checks, access, requests, auto_warm)
         self.read_now = self._reads.now
         self.read_many_now = self._reads.many_now

@@ -1,9 +1,9 @@
 """One read of one version. Each block comes from the disk, from a fill, or straight through."""
 
-import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from types import TracebackType
 from typing import NamedTuple, Self
 
@@ -20,7 +20,7 @@ from cacheproxy._daemon.engine.verification import refuse_if_failed
 from cacheproxy._daemon.objects import Entry
 from cacheproxy._daemon.policy.eviction import Need
 from cacheproxy._daemon.policy.plan import Expected
-from cacheproxy._daemon.store.files import SMALL_BYTES, DamagedBlockError
+from cacheproxy._daemon.store.files import CHUNK_BYTES, SMALL_BYTES, DamagedBlockError
 from cacheproxy._protocol.blockfile import BLOCK_BYTES, HEADER_BYTES
 from cacheproxy._protocol.errors import CacheProxyError
 from cacheproxy._protocol.urls import ObjectUrl
@@ -38,6 +38,8 @@ class FileSpan(NamedTuple):
     fd: int
     offset: int
     length: int
+    # To be asked again after any wait, in which the file may have left the page cache.
+    is_verified: Callable[[], bool]
 
 
 Piece = bytes | bytearray | FileSpan
@@ -116,11 +118,25 @@ class Read:
         self._note_piece(index, count - length)
         return piece
 
-    async def make_up_for(self, unsent_bytes: int, error: Exception) -> AsyncGenerator[bytes]:
-        """The end of the latest span, from the origin, since its file failed with ``error``."""
+    async def make_up_for(
+        self, unsent_bytes: int, error: Exception | None
+    ) -> AsyncGenerator[bytes | bytearray]:
+        """The end of the latest span, whose file failed with ``error`` or is verified no more."""
         assert self._open_file is not None
-        self._sources.cache.note_unreadable(self._open_file[0], error)
+        block, fd = self._open_file
+        end = self._position - block.index * BLOCK_BYTES
+        while unsent_bytes and error is None:
+            try:
+                part = await self._read_part(block, fd, end - unsent_bytes, unsent_bytes)
+            except (OSError, DamagedBlockError) as failure:
+                error = failure
+            else:
+                unsent_bytes -= len(part)
+                yield part
         self._close_file()
+        if error is None:
+            return
+        self._sources.cache.note_unreadable(block, error)
         wanted = range(self._position - unsent_bytes, self._position)
         with closing(await self._pass_through(wanted)) as through:
             while unsent_bytes:
@@ -219,14 +235,12 @@ class Read:
                 return body if count == block.length else body[offset : offset + count]
             fd = await disk.open(file)
             self._open_file = (block, fd)
-            modified_ns = os.fstat(fd).st_mtime_ns
-            if block.verified_mtime_ns != modified_ns or disk.files.is_foreign(fd, file):
-                await disk.verify(file)
-                block.verified_mtime_ns = modified_ns
-            if spans and count > PIECE_BYTES:
-                return FileSpan(fd, HEADER_BYTES + offset, count)
+            if spans and count > PIECE_BYTES and await self._may_send_file(block, fd, count):
+                is_verified = partial(self._sources.verifier.is_verified_through, block, fd)
+                return FileSpan(fd, HEADER_BYTES + offset, count, is_verified)
+            part = await self._read_part(block, fd, offset, count)
             self._close_file()
-            return await disk.read(file, (offset, min(count, PIECE_BYTES)))
+            return part
         except (OSError, DamagedBlockError) as error:
             self._close_file()
             self._sources.cache.note_unreadable(block, error)
@@ -235,6 +249,29 @@ class Read:
             if not self._has_begun:
                 self.result = "miss"
             return None
+
+    async def _may_send_file(self, block: Block, fd: int, count: int) -> bool:
+        verifier = self._sources.verifier
+        if verifier.is_verified_through(block, fd) and not block.was_granted:
+            return True
+        # From the disk, a range should not cost its whole block each time.
+        files = self._sources.cache.disk.files
+        if block.running_crcs and not files.is_in_memory(fd, block.length):
+            return False
+        await verifier.verify(block, fd, for_parts=count < block.length)
+        return verifier.is_verified_through(block, fd)
+
+    async def _read_part(self, block: Block, fd: int, offset: int, count: int) -> bytearray:
+        """At most a piece, checksummed."""
+        verifier = self._sources.verifier
+        if not block.running_crcs:
+            await verifier.verify(block, fd, for_parts=True)
+        # Missing pages must be noticed now: the kernel reads ahead of what is checksummed here.
+        verifier.is_verified_through(block, fd)
+        if count > PIECE_BYTES:
+            count = PIECE_BYTES - offset % CHUNK_BYTES
+        disk = self._sources.cache.disk
+        return await disk.read_part(file_of(block), offset, count, block.running_crcs)
 
     def _close_file(self) -> None:
         if self._open_file is not None:

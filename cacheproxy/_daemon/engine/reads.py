@@ -12,6 +12,7 @@ from cacheproxy._daemon.engine.read import PIECE_BYTES, Purpose, Read
 from cacheproxy._daemon.engine.requests import Requests
 from cacheproxy._daemon.engine.sources import Sources
 from cacheproxy._daemon.engine.tally import Waiting
+from cacheproxy._daemon.engine.vouching import mark_unverified
 from cacheproxy._daemon.objects import Entry, ObjectInfo
 from cacheproxy._daemon.store.files import DamagedBlockError
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
@@ -55,6 +56,7 @@ class Reads:
         try:
             body = self._cache.disk.files.read_small(block.file_id, text, block.length)
         except (OSError, DamagedBlockError):
+            mark_unverified(block)
             return None
         return cached.info, body, self._tally.note_hit(block, expected, now)
 
@@ -71,6 +73,7 @@ class Reads:
                 try:
                     body = read(block.file_id, block.owner.url, block.length)
                 except (OSError, DamagedBlockError):
+                    mark_unverified(block)
                     break
                 sent.append(block)
                 if not send(body):
@@ -94,7 +97,7 @@ class Reads:
             count += 1
             if block is not None:
                 # Its pages may now come from the disk, unchecked if the reader leaves.
-                block.verified_mtime_ns = 0
+                mark_unverified(block)
                 file_ids.append(block.file_id)
                 room_bytes -= block.length
         await self._cache.disk.bring_in(file_ids)

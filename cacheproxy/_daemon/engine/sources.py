@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from cacheproxy._daemon.engine.cache import Cache
 from cacheproxy._daemon.engine.fills import Fills
 from cacheproxy._daemon.engine.tally import Tally
+from cacheproxy._daemon.engine.vouching import BlockVerifier
 from cacheproxy._daemon.policy.readahead import Runs
 
 
@@ -14,3 +15,4 @@ class Sources:
     fills: Fills
     tally: Tally
     runs: Runs
+    verifier: BlockVerifier

@@ -21,9 +21,9 @@ _THREADS = ThreadPoolExecutor(16, thread_name_prefix="cacheproxy-sendfile")
 
 
 class UnsentError(Exception):
-    """The file failed. The socket is sound, and still owed the rest."""
+    """The file failed, or with no cause is verified no more. The socket is owed the rest."""
 
-    def __init__(self, unsent_bytes: int, cause: Exception) -> None:
+    def __init__(self, unsent_bytes: int, cause: Exception | None) -> None:
         self.unsent_bytes = unsent_bytes
         self.cause = cause
 
@@ -45,6 +45,8 @@ async def send_span(
     try:
         offset, end = span.offset, span.offset + span.length
         while True:
+            if not span.is_verified():
+                raise UnsentError(end - offset, None)
             offset = await run_to_completion(
                 loop.run_in_executor(_THREADS, _send_some, socket_fd, span.fd, offset, end)
             )

@@ -9,7 +9,7 @@ import logging
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -137,18 +137,15 @@ class Disk:
         self._has_work.set()
         await settled
 
-    async def read(self, file: StoredFile, part: tuple[int, int] | None = None) -> bytearray:
-        """The whole block, verified, or ``part``: an offset and a count."""
-        if part is None:
-            read = partial(self.files.read_whole, file)
-        else:
-            read = partial(self.files.read_part, file, *part)
-        if (file.length if part is None else part[1]) <= LARGEST_READ_ON_LOOP_BYTES:
-            try:
-                return read(wait=False)
-            except (BlockingIOError, PermissionError):
-                pass
-        return await self._on_a_thread(partial(read, wait=True))
+    async def read(self, file: StoredFile) -> bytearray:
+        """The whole block, verified."""
+        return await self._read(partial(self.files.read_whole, file), file.length)
+
+    async def read_part(
+        self, file: StoredFile, offset: int, count: int, running_crcs: Sequence[int]
+    ) -> bytearray:
+        read = partial(self.files.read_part, file, offset, count, running_crcs)
+        return await self._read(read, count)
 
     async def bring_in(self, file_ids: list[int]) -> None:
         """For files that are about to be read one by one, and may not be in memory."""
@@ -164,9 +161,9 @@ class Disk:
             hint.add_done_callback(self._hints.discard)
         await asyncio.wait(hints, timeout=_HINT_PATIENCE_S)
 
-    async def verify(self, file: StoredFile) -> None:
+    async def verify(self, file: StoredFile, *, for_parts: bool = False) -> Sequence[int]:
         """Check a file without bringing its bytes back."""
-        await self._on_a_thread(partial(self._verify, file))
+        return await self._on_a_thread(partial(self.files.verify, file, for_parts))
 
     async def open(self, file: StoredFile) -> int:
         """A descriptor for ``close``. Until then the file counts, even if it is deleted."""
@@ -224,6 +221,14 @@ class Disk:
         self._busy_since = None
         self._report(deletions, tried, errors)
 
+    async def _read(self, read: Callable[..., bytearray], length: int) -> bytearray:
+        if length <= LARGEST_READ_ON_LOOP_BYTES:
+            try:
+                return read(wait=False)
+            except (BlockingIOError, PermissionError):
+                pass
+        return await self._on_a_thread(partial(read, wait=True))
+
     async def _on_a_thread(
         self, work: Callable[[], T], if_unwanted: Callable[[Future[T]], None] | None = None
     ) -> T:
@@ -241,9 +246,6 @@ class Disk:
                 self._hung.add(running)
                 running.add_done_callback(self._hung.discard)
             raise
-
-    def _verify(self, file: StoredFile) -> None:
-        self.files.read_whole(file, wait=True)
 
     def _work(
         self, deletions: list[StoredFile], writes: deque[_Write]

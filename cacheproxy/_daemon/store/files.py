@@ -6,6 +6,7 @@ neither a rename nor an fsync: one that a crash tore is an orphan, or fails its 
 
 import os
 import re
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,13 +15,16 @@ from typing import NamedTuple
 from awscrt.checksums import crc32c
 
 from cacheproxy._daemon.store.nowait import READ_FLAGS, open_nowait, read_nowait
+from cacheproxy._daemon.store.page_cache import is_resident
 from cacheproxy._daemon.store.scratch import Scratch
 from cacheproxy._protocol import blockfile
 from cacheproxy._protocol.blockfile import HEADER_BYTES, IDENTITY_BYTES
 
 SHARDS = 256
-# The daemon checksums a file up to this length whenever it sends it.
+# A file up to this length is always read whole.
 SMALL_BYTES = 256 * 2**10
+# A part of a longer one is read and checksummed in whole chunks.
+CHUNK_BYTES = 64 * 2**10
 
 _FILE_NAME = re.compile(r"[0-9a-f]{16}\.blk")
 _CREATE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
@@ -117,14 +121,40 @@ class BlockFiles:
         except (OSError, DamagedBlockError):
             return False
 
-    def is_foreign(self, fd: int, file: StoredFile) -> bool:
-        """Whether an open file has another's identity. False if that cannot be told from memory."""
+    def verify(self, file: StoredFile, for_parts: bool) -> Sequence[int]:
+        """Check the whole file. With ``for_parts``, gives the CRC up to each chunk and the end."""
+        body = memoryview(self.read_whole(file, wait=True))
+        running_crcs = array("I", [0])
+        for start in range(0, file.length if for_parts else 0, CHUNK_BYTES):
+            running_crcs.append(crc32c(body[start : start + CHUNK_BYTES], running_crcs[-1]))
+        return running_crcs
+
+    def is_resident(self, file_id: int, length: int) -> bool:
+        """Whether the whole file is in the page cache."""
+        try:
+            fd = self.open(file_id, wait=False)
+        except OSError:
+            return False
+        try:
+            return self.is_in_memory(fd, length)
+        finally:
+            os.close(fd)
+
+    def is_in_memory(self, fd: int, length: int) -> bool:
+        """The same for an open file."""
+        return is_resident(fd, 0, HEADER_BYTES + length)
+
+    def is_unchanged_in_memory(self, fd: int, file: StoredFile, modified_ns: int) -> bool:
+        """Whether an open file is all in the page cache, with this identity and time of change."""
         identity = bytearray(IDENTITY_BYTES)
+        # First, since any read could bring pages in.
+        if not self.is_in_memory(fd, file.length):
+            return False
         try:
             read_nowait(fd, [identity], 0)
-        except BlockingIOError:
+            return identity == blockfile.identity(*file) and os.fstat(fd).st_mtime_ns == modified_ns
+        except OSError:
             return False
-        return identity != blockfile.identity(*file)
 
     def bring_in(self, file_ids: Sequence[int]) -> None:
         """Have the disk read these files together, without waiting for it. Only ever a hint."""
@@ -136,10 +166,18 @@ class BlockFiles:
                 finally:
                     os.close(fd)
 
-    def read_part(self, file: StoredFile, offset: int, count: int, *, wait: bool) -> bytearray:
-        part = bytearray(count)
-        self._read(file.file_id, [part], HEADER_BYTES + offset, wait)
-        return part
+    def read_part(
+        self, file: StoredFile, offset: int, count: int, running_crcs: Sequence[int], *, wait: bool
+    ) -> bytearray:
+        """Some of a block, checked against what ``verify`` gave for it."""
+        first, stop = offset // CHUNK_BYTES, -(-(offset + count) // CHUNK_BYTES)
+        start = first * CHUNK_BYTES
+        chunks = bytearray(min(stop * CHUNK_BYTES, file.length) - start)
+        self._read(file.file_id, [chunks], HEADER_BYTES + start, wait)
+        if crc32c(chunks, running_crcs[first]) != running_crcs[stop]:
+            raise DamagedBlockError
+        del chunks[offset - start + count :], chunks[: offset - start]
+        return chunks
 
     def ids_in(self, shard: int) -> Iterator[int]:
         """The files in one subfolder that bear a name of ours. Any other is a stranger's."""

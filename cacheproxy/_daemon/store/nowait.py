@@ -11,6 +11,8 @@ import struct
 import sys
 from collections.abc import Sequence
 
+from cacheproxy._daemon.store.page_cache import is_resident
+
 _OPENAT2 = ctypes.c_long(437)  # the same on every architecture
 _AT_FDCWD = ctypes.c_long(-100)
 _RESOLVE_CACHED = 0x20
@@ -50,12 +52,15 @@ def open_nowait(path: str) -> int:
 
 def read_nowait(fd: int, buffers: Sequence[bytearray | memoryview], offset: int) -> None:
     """Fill ``buffers`` whole. A short file looks like one that is partly in memory."""
+    length = sum(map(len, buffers))
     try:
-        if _RWF_NOWAIT and os.preadv(fd, buffers, offset, _RWF_NOWAIT) == sum(map(len, buffers)):
-            return
-    except NotImplementedError:
-        pass
-    except OSError as error:
-        if error.errno != errno.EOPNOTSUPP:
+        count = os.preadv(fd, buffers, offset, _RWF_NOWAIT) if _RWF_NOWAIT else None
+    except (OSError, NotImplementedError) as error:
+        if getattr(error, "errno", errno.EOPNOTSUPP) != errno.EOPNOTSUPP:
             raise
-    raise BlockingIOError
+        count = None
+    # Some file systems, tmpfs among them, refuse the flag.
+    if count is None and is_resident(fd, offset, length):
+        count = os.preadv(fd, buffers, offset)
+    if count != length:
+        raise BlockingIOError

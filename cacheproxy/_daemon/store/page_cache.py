@@ -1,0 +1,50 @@
+"""Whether a stretch of a file is in the page cache, found out without reading any of it.
+
+A read with ``RWF_NOWAIT`` cannot tell: it has the disk fetch what is missing, so the next one
+succeeds, and on a quick disk even this one may.
+"""
+
+import ctypes
+import mmap
+import struct
+import sys
+
+_CACHESTAT = ctypes.c_long(451)  # the same on every architecture, since Linux 6.5
+_RANGE = struct.Struct("QQ")
+_Counts = ctypes.c_uint64 * 5  # The first is of the cached pages.
+_MAP_FAILED = ctypes.c_void_p(-1).value
+# Only the lowest bit of mincore's byte for a page is defined.
+_LOWEST_BIT = bytes(byte & 1 for byte in range(256))
+
+# Unlike CDLL it keeps the GIL, which costs more to win back than these calls take.
+_libc = ctypes.PyDLL(None)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+def is_resident(fd: int, offset: int, length: int) -> bool:
+    """False also where the system cannot tell."""
+    start = offset - offset % mmap.PAGESIZE
+    length += offset - start
+    pages = -(-length // mmap.PAGESIZE)
+    # The first is quicker, but sees no pages through a stacked file system such as overlayfs.
+    return _by_cachestat(fd, start, length) == pages or _by_mincore(fd, start, pages) == pages
+
+
+def _by_cachestat(fd: int, start: int, length: int) -> int:
+    counts = _Counts()
+    if sys.platform == "linux":
+        _libc.syscall(_CACHESTAT, fd, _RANGE.pack(start, length), counts, 0)
+    return int(counts[0])
+
+
+def _by_mincore(fd: int, start: int, pages: int) -> int:
+    length, flags = pages * mmap.PAGESIZE, ctypes.create_string_buffer(pages)
+    address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, fd, start)
+    if address == _MAP_FAILED:
+        return 0
+    has_failed = _libc.mincore(address, length, flags)
+    _libc.munmap(address, length)
+    return 0 if has_failed else flags.raw.translate(_LOWEST_BIT).count(1)
