@@ -19,6 +19,7 @@ from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, TypeVar
 
+from cacheproxy._daemon.engine.direct import LEASE_S
 from cacheproxy._daemon.engine.stash import Stash, StashRoom
 from cacheproxy._daemon.engine.tasks import Tasks
 from cacheproxy._daemon.engine.uploads import Uploads
@@ -107,9 +108,11 @@ class Writes:
             self._forget(urls)
             await self._engine.cache.settle()
         change, caching = Change(Stash(self._room, str(urls[0]) if urls else "")), None
+        had_files = False
         try:
             with self.uploads.finishing(urls):
                 yield change
+            had_files = self._have_files(urls)
             if change.version is not None:
                 # It takes its first step after the forgetting below.
                 caching = self._tasks.spawn(self._cache(urls[0], change))
@@ -125,8 +128,10 @@ class Writes:
             raise
         finally:
             self._forget(urls)
-        if not await self._flush_catalogue():
+        if had_files or not await self._flush_catalogue():
             await self._engine.cache.settle()
+        else:
+            await self._outlast_grants()
         if caching is not None:
             await asyncio.wait([caching], timeout=_CACHING_WAIT_S)
 
@@ -176,6 +181,15 @@ class Writes:
             async with asyncio.timeout(_CATALOGUE_PATIENCE_S):
                 return await self._engine.cache.ledger.flush()
         return False
+
+    def _have_files(self, urls: tuple[ObjectUrl, ...]) -> bool:
+        known = map(self._engine.cache.objects.get, map(str, urls))
+        return any(cached is not None and cached.has_blocks for cached in known)
+
+    async def _outlast_grants(self) -> None:
+        """A file that left the index a moment ago is read in place until it or its grant goes."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._engine.cache.disk.settle(), LEASE_S)
 
     def _doubt(self, urls: tuple[ObjectUrl, ...]) -> None:
         for url in urls:

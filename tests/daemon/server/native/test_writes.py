@@ -402,3 +402,22 @@ def test_an_upload_with_a_request_under_way_is_not_idle(bucket, start_daemon, ba
         daemon.call(daemon.engine.keep_house)
     assert (done.result() or upload.finish(parts)).status == 200
     assert (read(daemon, upload.url), bucket.sent_bytes("w/a")) == (body, 0)
+
+
+def test_the_old_versions_file_is_gone_before_the_answer(bucket, daemon, monkeypatch, background):
+    """A client that holds a grant would read it in place."""
+    monkeypatch.setattr("cacheproxy._daemon.engine.writes.LEASE_S", 0)
+    (url,) = bodies = put_many(bucket, 1, prefix="w/")
+    cache(daemon, bodies)
+    files, is_held, is_well = daemon.engine.cache.disk.files, Event(), Event()
+    delete = files.delete
+    monkeypatch.setattr(files, "delete", lambda it: (is_held.set(), is_well.wait(), delete(it)))
+    try:
+        answer = background(daemon.request, "DELETE", url.replace("s3://", "/s3/"))
+        assert is_held.wait(60)
+        daemon.call(daemon.engine.cache.ledger.flush)
+        daemon.status()
+        assert not answer.done()
+    finally:
+        is_well.set()
+    assert answer.result().status == 200
