@@ -3,6 +3,8 @@
 A check of an object whose bytes are missing is the GET itself, so a miss costs one request.
 """
 
+import asyncio
+import time
 from collections.abc import Callable, Container, Coroutine
 from copy import copy
 from typing import Any, NamedTuple
@@ -24,11 +26,14 @@ from cacheproxy._protocol.errors import (
     AccessDeniedError,
     NotFoundError,
     ObjectChangedError,
+    OriginTimeoutError,
     RangeNotSatisfiableError,
 )
-from cacheproxy._protocol.urls import ObjectUrl
+from cacheproxy._protocol.urls import ObjectUrl, shown
 
 _MOST_ASKS = 3
+# For the daemon's own attempt, after a worker has spent the deadline on a slow body.
+_LEAST_SHARE_OF_DEADLINE = 0.25
 # Up to this length, an object that proves large goes on in the answer that has begun.
 _MOST_BLOCKS_IN_ONE_ANSWER = 4
 
@@ -119,6 +124,8 @@ class Checks:
                 if (cached := self.fresh(text, arrived_at, job_began_at)) is not None:
                     return Found(cached)
         fetch: ReadResult | None = None
+        deadline_s, began_at = self._requests.settings.read_deadline_s, time.monotonic()
+        patience_s: float | None = None
         while True:
             question = self._shared(text, not_before, may_be_older=not recheck)
             is_own = question is None
@@ -129,7 +136,7 @@ class Checks:
                     await work
                 else:
                     self._tasks.spawn(work)
-            await question.wait()
+            await (question.wait() if patience_s is None else _wait(question, text, patience_s))
             if question.cached is not None:
                 if question.wants_body:
                     fetch = "miss" if is_own else "waited"
@@ -143,6 +150,10 @@ class Checks:
                     raise copy(question.error)
                 # The object may have been created since that question was sent.
                 not_before, recheck = arrived_at, True
+            else:
+                # A worker gave it up. The next request has a whole deadline, and this reader not.
+                left_s = began_at + deadline_s - time.monotonic()
+                patience_s = max(left_s, _LEAST_SHARE_OF_DEADLINE * deadline_s)
 
     async def complete_info(self, url: ObjectUrl, text: str, known: ObjectInfo) -> ObjectInfo:
         """All that a stat shows, of ``known``'s version or a later one."""
@@ -256,3 +267,13 @@ class Checks:
             else:
                 return transfer.info, transfer
         return await self._requests.ask(url, "stat", lambda o: o.stat(url.bucket, url.key)), None
+
+
+async def _wait(question: Question, text: str, patience_s: float) -> None:
+    try:
+        async with asyncio.timeout(patience_s):
+            await question.wait()
+    except TimeoutError:
+        raise OriginTimeoutError(
+            f"the origin did not deliver {shown(text)} in time: try again, or raise --read-deadline"
+        ) from None

@@ -205,3 +205,46 @@ def test_a_hung_disk_hands_an_order_back_to_the_daemon(daemon, bucket, monkeypat
     finally:
         is_well.set()
     assert daemon.job.wait(60).complete
+
+
+def test_the_time_that_a_reader_waits_for_a_worker_counts_toward_its_deadline(daemon, bucket):
+    ((url, content),) = put(bucket, "more", [5000]).items()
+    with bucket.hold(op="get") as gate, ThreadPoolExecutor() as threads:
+        daemon.job.extend([url])
+        gate.wait()
+        with daemon.impatient(seconds=0.2):
+            answer = threads.submit(daemon.get, "/s3/data/more/0")
+            eventually(lambda: daemon.engine.counters.blocked.waiting)
+        for pid in pids(daemon):
+            os.kill(pid, signal.SIGKILL)
+        assert answer.result().error["code"] == "origin_timeout"
+        assert daemon.engine.usage().fills, "the daemon's own request has 30 s, and goes on"
+    assert content.matches(daemon.client.read(url, job=daemon.job))
+
+
+def test_objects_that_outgrow_their_reservations_stay_within_the_workers_share_of_memory(
+    start_daemon, bucket, monkeypatch
+):
+    daemon, size = start_daemon("--fill-workers=1", "--fill-memory=8MiB"), 900_000
+    passed, take = [], pool.Workers._take
+
+    def measure(workers, worker, report):
+        passed.append(sum(len(outcome.body or b"") for outcome in report.outcomes))
+        take(workers, worker, report)
+
+    monkeypatch.setattr(pool.Workers, "_take", measure)
+    contents = put(bucket, "large", [size] * 24)
+    with Client(daemon.url) as client, client.prefetch(list(put(bucket, "k", [9] * 64))) as job:
+        job.wait(60)
+        eventually(lambda: daemon.engine.workers.ready)
+        (pid,) = pids(daemon)
+        with bucket.hold(op="get") as gate:
+            job.extend(contents)
+            gate.wait(len(contents))
+            # It then finds all the answers at once.
+            os.kill(pid, signal.SIGSTOP)
+            gate.release()
+            eventually(lambda: all(bucket.sent_bytes(f"large/{n}") for n in range(24)))
+            os.kill(pid, signal.SIGCONT)
+        assert job.wait(60).complete
+    assert size <= max(passed) <= 2 * 2**20

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from cacheproxy._daemon.collector import calm_the_collector
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.engine.checksums import Checksum, Digest
-from cacheproxy._daemon.engine.memory import MemoryBudget
+from cacheproxy._daemon.engine.memory import MemoryBudget, Priority
 from cacheproxy._daemon.engine.requests import Requests
 from cacheproxy._daemon.engine.settings import EngineSettings
 from cacheproxy._daemon.engine.tasks import Tasks
@@ -31,6 +31,7 @@ from cacheproxy._protocol.urls import parse_url
 # The daemon starts again on what is declined, so a worker gives up early.
 _SHARE_OF_DEADLINE = 0.25
 _WRITE_PATIENCE_S = 1.0
+_MEMORY_PATIENCE_S = 2.0
 _GATHER_S = 0.005
 
 
@@ -43,7 +44,9 @@ class Worker:
         self._counters = Counters()
         origins = open_origins(settings.origin)
         self._requests = Requests(settings, self._counters, origins, self.tasks)
+        # For objects that outgrow their order's room, until the daemon has them.
         self._memory = MemoryBudget(settings.fill_memory_bytes)
+        self._unsent_bytes = 0
         self._files = BlockFiles(folder.blocks, folder.folder_mode, folder.file_mode)
         self._writer = ThreadPoolExecutor(1)
         self._outcomes: list[Outcome] = []
@@ -53,10 +56,13 @@ class Worker:
         while True:
             counters = self._counters.origins
             messages.send(self._daemon, Report(self._outcomes, counters))
-            self._outcomes = []
+            self._outcomes, sent_bytes, self._unsent_bytes = [], self._unsent_bytes, 0
             for origin in counters.values():
                 origin.restart()
             self._has_outcomes.clear()
+            with suppress(ConnectionError):
+                await self._daemon.drain()
+            self._memory.give_back(sent_bytes)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._has_outcomes.wait(), messages.HEARTBEAT_S)
             await asyncio.sleep(_GATHER_S)
@@ -75,14 +81,26 @@ class Worker:
         asked_at = time.monotonic()
         with closing(await Transfer.begin(self._requests, parse_url(order.url))) as transfer:
             info, latency_s = transfer.info, time.monotonic() - asked_at
-            if info.size > BLOCK_BYTES or not self._memory.try_take(info.size):
+            if info.size > BLOCK_BYTES:
                 return Outcome(order.file_id)
-            try:
-                body = await _verified_body(order.url, transfer)
-                is_written = info.size <= order.room_bytes and await self._write(order, body)
-            finally:
-                self._memory.give_back(info.size)
+            if info.size > order.room_bytes:
+                body = await self._outgrown_body(order, transfer)
+                return Outcome(order.file_id, None if body is None else info, latency_s, body)
+            body = await _verified_body(order.url, transfer)
+            is_written = await self._write(order, body)
         return Outcome(order.file_id, info, latency_s, None if is_written else body)
+
+    async def _outgrown_body(self, order: Order, transfer: Transfer) -> bytes | None:
+        size, give_up_at = transfer.info.size, time.monotonic() + _MEMORY_PATIENCE_S
+        if not await self._memory.take(size, Priority, lambda: time.monotonic() > give_up_at):
+            return None
+        try:
+            body = await _verified_body(order.url, transfer)
+        except BaseException:
+            self._memory.give_back(size)
+            raise
+        self._unsent_bytes += size
+        return body
 
     async def _write(self, order: Order, body: bytes) -> bool:
         file = StoredFile(order.file_id, order.url, len(body))

@@ -11,7 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from msgspec.structs import replace
+
+from cacheproxy._daemon.engine.memory import MemoryBudget
 from cacheproxy._daemon.engine.requests import Requests
+from cacheproxy._daemon.engine.settings import EngineSettings
 from cacheproxy._daemon.engine.tasks import Tasks
 from cacheproxy._daemon.engine.workers import messages
 from cacheproxy._daemon.engine.workers.messages import Instruction, Order, Outcome, Report
@@ -138,12 +142,19 @@ class Workers(Generic[Ticket]):
             try:
                 reader, writer = await asyncio.open_unix_connection(sock=ours.dup())
                 worker = _Worker(process, writer)
-                messages.send(writer, Instruction([], self._requests.settings))
+                messages.send(writer, Instruction([], self._worker_settings()))
                 async for report in messages.receive(reader, Report):
                     self._take(worker, report)
             finally:
                 await self._bury(process, worker)
         return process.returncode
+
+    def _worker_settings(self) -> EngineSettings:
+        """Prefetch's share of the memory covers the orders' room. The workers split the rest."""
+        settings = self._requests.settings
+        memory = MemoryBudget(settings.fill_memory_bytes)
+        rest_bytes = memory.limit_bytes - memory.background_bytes
+        return replace(settings, fill_memory_bytes=rest_bytes // self.count)
 
     def _take(self, worker: _Worker[Ticket], report: Report) -> None:
         if not worker.heard_at:
