@@ -1,4 +1,4 @@
-"""Random reads, overwrites, evictions, cancellations and restarts, against a model of the bucket.
+"""Random reads, writes, evictions, cancellations and restarts, against a model of the bucket.
 
 The model knows each key's versions and when each was replaced. A read must give the bytes of one
 version that the rules of freshness still allow, and never an older one than the last read gave.
@@ -9,6 +9,7 @@ import shutil
 from dataclasses import dataclass
 from math import inf
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -24,12 +25,17 @@ from benchmarks.harness.damage import DAMAGES, block_files, damage
 from cacheproxy import Client, NotFoundError
 from cacheproxy._demo.bucket import Synthetic
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
+from cacheproxy._protocol.urls import parse_url, path_of
 from tests.faults.disks import EVERYTHING, du_bytes
-from tests.faults.readers import NO_CACHE, Reader, attempt, is_retryable, post, span
+from tests.faults.readers import NO_CACHE, Reader, attempt, is_retryable, outcome, post, span
+from tests.support.daemons import eventually
 
 TTL_S = 1000
 CAP_BYTES = 11 * 10**6
 URLS = ("s3://data/a", "s3://data/b", "gs://data/c")
+FLAGS = [f"--ttl={TTL_S}", f"--cache-size={CAP_BYTES}", *(f"--allow-write={url}" for url in URLS)]
+# A batch of this many is read in place.
+DIRECT_URLS = 8
 
 urls = st.sampled_from(URLS)
 sizes = st.sampled_from([0, 10, 300_000, BLOCK_BYTES, BLOCK_BYTES + 10, BLOCK_BYTES + 10])
@@ -44,10 +50,10 @@ class Version:
 
 
 class Model(RuleBasedStateMachine):
-    def __init__(self, bucket, start_daemon, clock, disk):
+    def __init__(self, bucket, start_daemon, clock, disk, workers):
         super().__init__()
         self.bucket, self.clock, self.disk = bucket, clock, disk
-        self.daemon = start_daemon(f"--ttl={TTL_S}", f"--cache-size={CAP_BYTES}", clock=clock)
+        self.daemon = start_daemon(*FLAGS, f"--fill-workers={workers}", clock=clock)
         self.seeds = itertools.count()
         # For each URL, the versions that a read may still give.
         self.allowed: dict[str, list[Version]] = {url: [] for url in URLS}
@@ -74,6 +80,26 @@ class Model(RuleBasedStateMachine):
             self.bucket.put(url[-1], version.content)
         elif self.bucket.get(url[-1]) is not None:
             self.bucket.delete(url[-1])
+        self.note_version(url, version)
+
+    @rule(url=urls, size=sizes | st.none(), if_absent=st.booleans())
+    def write(self, url, size, if_absent):
+        self.bucket.clear_faults()
+        version = Version(None if size is None else Synthetic(size, next(self.seeds)))
+        path, exists = path_of(parse_url(url)), self.allowed[url][-1].content is not None
+        if version.content is None:
+            answer = self.daemon.request("DELETE", path)
+        else:
+            headers = {"If-None-Match": "*"} if if_absent else {}
+            answer = self.daemon.request("PUT", path, version.content.read(), headers)
+        if if_absent and exists and version.content is not None:
+            assert answer.status == 412
+        else:
+            assert answer.status == 200
+            self.note_version(url, version)
+            self.learn(url)
+
+    def note_version(self, url, version):
         for earlier in self.allowed[url][-1:]:
             earlier.replaced_at = self.clock()
         self.allowed[url].append(version)
@@ -99,8 +125,10 @@ class Model(RuleBasedStateMachine):
         else:
             del versions[: versions.index(matching[0])]
 
-    @rule(batch=st.lists(urls, min_size=1, max_size=4))
-    def read_a_batch(self, batch):
+    @rule(batch=st.lists(urls, min_size=1, max_size=4), in_place=st.booleans())
+    def read_a_batch(self, batch, in_place):
+        if in_place:
+            batch = list(itertools.islice(itertools.cycle(batch), DIRECT_URLS))
         versions = {url: self.versions_now(url) for url in batch}
         with Client(self.daemon.url) as client:
             bodies = client.read_many(batch, return_exceptions=True)
@@ -134,6 +162,19 @@ class Model(RuleBasedStateMachine):
     def prefetch(self, job, order, warm):
         self.jobs.setdefault(job, self.clock())
         post(self.daemon, order, job=job, warm=warm)
+
+    @precondition(lambda self: self.daemon.engine.workers.count)
+    @rule(order=st.lists(urls, min_size=1, unique=True))
+    def prefetch_through_a_worker(self, order):
+        """Workers take only unknown objects, of a job that knows the usual size."""
+        eventually(lambda: self.daemon.call(self.daemon.engine.workers.can_take_orders))
+        self.heal()
+        self.bucket.put("usual", Synthetic(300_000))
+        self.jobs.setdefault("w", self.clock())
+        outcome(self.daemon, post(self.daemon, ["s3://data/usual"], job="w", warm=True))
+        for url in order:
+            self.evict(url)
+        post(self.daemon, order, job="w", warm=True)
 
     @precondition(lambda self: self.jobs)
     @rule()
@@ -193,9 +234,13 @@ def _gives(content: Synthetic | None, start: int | None, status: int, body: obje
     return status == (200 if start is None else 206) and body == content.read(start or 0)
 
 
-def test_every_read_is_one_version_that_the_rules_allow(bucket, start_daemon, clock, disk):
-    examples = settings().max_examples // 2
+@pytest.mark.parametrize(("workers", "share"), [(0, 0.4), (1, 0.16)])
+def test_every_read_is_one_version_that_the_rules_allow(
+    bucket, start_daemon, clock, disk, workers, share
+):
     run_state_machine_as_test(
-        lambda: Model(bucket, start_daemon, clock, disk),
-        settings=settings(max_examples=examples, stateful_step_count=30),
+        lambda: Model(bucket, start_daemon, clock, disk, workers),
+        settings=settings(
+            max_examples=int(share * settings().max_examples), stateful_step_count=30
+        ),
     )
