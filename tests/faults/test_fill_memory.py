@@ -1,9 +1,11 @@
 """Lack of memory slows a read down, and costs neither a failure nor a second fetch."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+from aiohttp import StreamReader
 
 from cacheproxy import Client
 from cacheproxy._daemon.engine import fills
@@ -93,3 +95,36 @@ def test_any_other_lack_of_memory_is_a_retryable_503(bucket, daemon, monkeypatch
     assert (answer.status, is_retryable(answer)) == (503, True)
     assert "memory" in answer.error["message"]
     assert read(daemon, url) == body
+
+
+@pytest.mark.parametrize("shortage", [MemoryError, RuntimeError("Connection closed.")])
+def test_a_body_that_lack_of_memory_breaks_off_is_resumed(bucket, daemon, monkeypatch, shortage):
+    calls, readany = itertools.count(), StreamReader.readany
+
+    async def fail_each_third(reader):
+        if next(calls) % 3 == 2:
+            raise shortage
+        return await readany(reader)
+
+    bodies = put_many(bucket, 1, 3 * MIB)
+    monkeypatch.setattr(StreamReader, "readany", fail_each_third)
+    assert not wrong_among(daemon, bodies)
+    assert bucket.count("get") > 1
+
+
+def test_fewer_fills_run_at_once_after_the_system_refuses_memory(bucket, daemon, monkeypatch):
+    memory, bodies = daemon.engine.memory, put_many(bucket, 8, 3 * MIB)
+
+    def allocate(size):
+        if memory.used_bytes > 7 * MIB:
+            raise MemoryError
+        return bytearray(size)
+
+    monkeypatch.setattr(fills, "bytearray", allocate, raising=False)
+    with ThreadPoolExecutor(1) as thread, bucket.hold(op="get", after_bytes=1000) as gate:
+        wrong = thread.submit(wrong_among, daemon, bodies, readers=8)
+        eventually(lambda: memory.waiting)
+        gate.release()
+        assert not wrong.result()
+    daemon.settle()
+    assert daemon.engine.usage().objects == len(bodies)

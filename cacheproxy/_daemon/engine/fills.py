@@ -42,6 +42,7 @@ _MEMORY_SHARE_OF_DEADLINE = 0.5
 # How long a block that found no room on the disk stays in memory for its readers.
 _LINGER_S = 2.0
 _CORRUPT_RETRIES = 2
+_TRIES_FOR_MEMORY = 3
 
 
 class _NoMemoryError(CacheProxyError):
@@ -213,15 +214,10 @@ class Fills:
         lacks_memory = False
         try:
             for fill in fills:
-                if not self._take_memory_now(fill):
-                    if transfer is not None and not isinstance(transfer, Transfer):
-                        # A worker's bytes would wait outside the budget.
-                        transfer.close()
-                        transfer = None
-                    if not await self._wait_for_memory(fill, fills):
-                        lacks_memory = not self._cache.disk.is_stalled
-                        break
-                await self._receive_whole(url, fill, transfer)
+                transfer = await self._fill(url, fill, transfer, fills)
+                if not fill.is_whole:
+                    lacks_memory = not self._cache.disk.is_stalled
+                    break
                 if transfer is not None and fill is fills[-1]:
                     transfer.close()
                 await self._store(fill)
@@ -280,6 +276,31 @@ class Fills:
     def close(self) -> None:
         for fill in list(self._lingering):
             self._discard(fill)
+
+    async def _fill(
+        self, url: ObjectUrl, fill: Fill, transfer: Source | None, together: list[Fill]
+    ) -> Source | None:
+        """Make the block whole if there is memory for it. Gives ``transfer`` if that can go on."""
+        for _ in range(_TRIES_FOR_MEMORY):
+            if not self._take_memory_now(fill):
+                if transfer is not None and not isinstance(transfer, Transfer):
+                    # A worker's bytes would wait outside the budget.
+                    transfer.close()
+                    transfer = None
+                if not await self._wait_for_memory(fill, together):
+                    break
+            try:
+                await self._receive_whole(url, fill, transfer)
+                break
+            except MemoryError:
+                self.memory.shrink()
+                self._give_back_memory(fill)
+                if transfer is not None:
+                    transfer.close()
+                    transfer = None
+                if fill.available:
+                    break  # A second copy would prove nothing of the bytes that were served.
+        return transfer
 
     def _take_memory_now(self, fill: Fill) -> bool:
         if fill.body is None and self.memory.try_take(fill.length, background=fill.prefetched):
@@ -413,6 +434,9 @@ class Fills:
         del self._fills[fill.cached, fill.index]
         if (timer := self._lingering.pop(fill, None)) is not None:
             timer.cancel()
+        self._give_back_memory(fill)
+
+    def _give_back_memory(self, fill: Fill) -> None:
         if fill.body is not None:
             fill.body = None
             self._moved_at = time.monotonic()

@@ -7,9 +7,13 @@ from math import inf
 from operator import itemgetter
 from typing import NamedTuple
 
+from cacheproxy._protocol.blockfile import BLOCK_BYTES
+
 _BACKGROUND_SHARE = 0.75
 # How often a waiter considers giving up.
 _REVIEW_S = 0.1
+# After the system has refused memory, the budget stays smaller for this long.
+_SHRUNK_FOR_S = 30.0
 
 
 class Priority(NamedTuple):
@@ -25,6 +29,8 @@ class MemoryBudget:
         self.limit_bytes = limit_bytes
         self.background_bytes = int(_BACKGROUND_SHARE * limit_bytes)
         self.used_bytes = 0
+        self._ceiling_bytes = limit_bytes
+        self._regrowth: asyncio.TimerHandle | None = None
         # In order of arrival: each one's size, and its priority, which changes as readers come.
         self._waiting: dict[asyncio.Future[None], tuple[int, Callable[[], Priority]]] = {}
         self._takers: dict[Callable[[], bool], None] = {}
@@ -34,7 +40,7 @@ class MemoryBudget:
         return len(self._waiting)
 
     def try_take(self, size: int, *, background: bool = False) -> bool:
-        limit = self.background_bytes if background else self.limit_bytes
+        limit = min(self.background_bytes if background else self.limit_bytes, self._ceiling_bytes)
         if self.used_bytes + size > limit:
             return False
         self.used_bytes += size
@@ -72,6 +78,13 @@ class MemoryBudget:
             if not taker():
                 break
 
+    def shrink(self) -> None:
+        """The system has refused memory that the budget allowed."""
+        self._ceiling_bytes = max(BLOCK_BYTES, min(self._ceiling_bytes, self.used_bytes) // 2)
+        if self._regrowth is not None:
+            self._regrowth.cancel()
+        self._regrowth = asyncio.get_running_loop().call_later(_SHRUNK_FOR_S, self._regrow)
+
     @contextmanager
     def offering(self, taker: Callable[[], bool]) -> Iterator[None]:
         """Call ``taker`` when memory comes back. It says whether it found all that it wanted."""
@@ -80,6 +93,10 @@ class MemoryBudget:
             yield
         finally:
             del self._takers[taker]
+
+    def _regrow(self) -> None:
+        self._ceiling_bytes = self.limit_bytes
+        self.give_back(0)
 
     def _grant(self, granted: asyncio.Future[None], priority: Priority) -> bool:
         size, _ = self._waiting[granted]

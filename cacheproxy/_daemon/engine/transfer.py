@@ -65,7 +65,9 @@ class Transfer:
             try:
                 is_at_hand = self._download.is_at_hand
                 piece = await (self._download.read() if is_at_hand else self._progress(failures))
-            except OriginUnavailableError as error:
+            # aiohttp raises the last after its connection has died for lack of memory.
+            except (OriginUnavailableError, MemoryError, RuntimeError) as cause:
+                error = cause if isinstance(cause, OriginUnavailableError) else _lost(self._url)
                 self._lane.counters.errors[error.code] += 1
                 self._download.close()
                 await self._requests.pause_after(self._url, error, failures)
@@ -103,6 +105,13 @@ class Transfer:
         )
         if self._download.info.size != self.info.size:
             raise changed(self._url)
+
+
+def _lost(url: ObjectUrl) -> OriginUnavailableError:
+    return OriginUnavailableError(
+        f"the daemon lost its connection for {shown(str(url))}, most likely for lack of memory: "
+        "try again"
+    )
 
 
 async def _ask(
