@@ -108,7 +108,7 @@ METRICS = (
              "Requests to the origin under way.",
              lambda s: s.by_store(lambda o: o.in_flight)),
     Declared("cacheproxy_origin_concurrency_limit", "gauge", ("store",),
-             "Requests that may be in flight, which throttling lowers.",
+             "Prefetches that may be in flight to the most throttled bucket.",
              lambda s: s.by_store(lambda o: o.concurrency_limit)),
 
     Declared("cacheproxy_cache_capacity_bytes", "gauge", (),

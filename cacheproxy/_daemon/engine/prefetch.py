@@ -77,7 +77,9 @@ class Prefetcher:
         self._short_turns = 0
         self._lag_s = 0.0
         self._stores_with_tls = frozenset(stores_with_tls)
-        # By bucket, as found in this turn.
+        # Each job's lead and their sum, and each bucket's width, as found in this turn.
+        self._leads: dict[Lease, int] = {}
+        self._lead_bytes = 0
         self._most_in_flight: dict[tuple[str, str], int] = {}
         bytes_per_s = requests.settings.prefetch_bytes_per_s
         self._rate = None if bytes_per_s is None else ByteRate(bytes_per_s, time.monotonic())
@@ -142,9 +144,14 @@ class Prefetcher:
         is_indexing = any(map(self.index, manifests))
         is_tidying = self._cache.planner.tidy(self._clock(), _STEPS_A_TURN)
         leases = [lease for lease in self._leases.values() if lease.manifests]
+        self._leads, self._lead_bytes = {}, 0
+        for lease in leases:
+            self._note_lead(lease)
         for _ in range(self._steps()):
             while leases and not self._advance(lease := min(leases, key=attrgetter("in_flight"))):
                 leases.remove(lease)
+            if len(self._leads) > 1:
+                self._note_lead(lease)
         return bool(leases) or is_indexing or is_tidying
 
     def _steps(self) -> int:
@@ -224,7 +231,7 @@ class Prefetcher:
         """The entries from ``first`` on that fill workers should take in one step."""
         plan = manifest.plan
         # Without a size to go by, the reservation is a guess that a worker could not keep to.
-        if not plan.job.sized or plan.job.mean_bytes > BLOCK_BYTES:
+        if not plan.job.sized or plan.job.likely_bytes > BLOCK_BYTES:
             return []
         if not self._errands.workers.can_take_orders():
             return []
@@ -312,9 +319,18 @@ class Prefetcher:
     def _conditions(self, lease: Lease, text: str, size: int) -> window.Conditions:
         space = self._cache.space
         has_free_space = space.fits(space.charge(text, size))
+        others_bytes = self._lead_bytes - self._leads.get(lease, 0)
         return window.Conditions(
-            space.limit_bytes, has_free_space, len(self._leases), lease.latency_s
+            space.limit_bytes, has_free_space, len(self._leases), lease.latency_s, others_bytes
         )
+
+    def _note_lead(self, lease: Lease) -> None:
+        """What a warm-up has fetched is no lead: it was asked for, whether it is read or not."""
+        job = lease.job
+        is_paced = any(not plan.warm or plan.outgrew_cache for plan in job.plans[:1])
+        lead_bytes = window.most_lead_bytes(job) if is_paced else 0
+        self._lead_bytes += lead_bytes - self._leads.get(lease, 0)
+        self._leads[lease] = lead_bytes
 
     def _is_over_its_share(self, url: ObjectUrl, more_bytes: int) -> bool:
         """Of the memory and the room for fetches in flight. A bucket may always have one."""
@@ -335,7 +351,8 @@ class Prefetcher:
 
     def _width(self, url: ObjectUrl, in_flight: int) -> int:
         bucket = self._requests.bucket(url)
-        limit, answers = bucket.concurrency.limit, bucket.concurrency.total_answers
+        answers = bucket.concurrency.total_answers
+        limit = min(bucket.concurrency.limit, window.most_in_flight(self._cache.space.limit_bytes))
         if url.store not in self._stores_with_tls:
             return limit
         now, lag_s = time.monotonic(), self._lag_s

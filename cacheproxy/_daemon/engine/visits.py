@@ -30,6 +30,9 @@ class _DiskFailedError(CacheProxyError):
     code = "disk_failed"
 
 
+_LOCAL_FAILURES = (_DoesNotFitError.code, _DiskFailedError.code)
+
+
 @dataclass(slots=True)
 class Load:
     """Prefetches in flight, and the bytes that are reserved for them."""
@@ -187,7 +190,7 @@ class Visits:
             if not visit.has_failed:
                 visit.has_failed, visit.rest = True, range(0)
                 # That the bucket serves others says nothing of these.
-                is_final = isinstance(error, NotFoundError | _DoesNotFitError | _DiskFailedError)
+                is_final = isinstance(error, NotFoundError) or error.code in _LOCAL_FAILURES
                 failure = Failure(visit.text, error.code, str(error))
                 manifest.note_failure(visit.position, failure, None if is_final else visit.url)
         finally:
@@ -206,7 +209,7 @@ class Visits:
     ) -> None:
         job = lease.job
         start, end = (0, None) if isinstance(entry, str) else entry[1:]
-        at_once = (start, end) == (0, None) and job.mean_bytes <= BLOCK_BYTES
+        at_once = (start, end) == (0, None) and job.likely_bytes <= BLOCK_BYTES
         try:
             cached, fetch = await self._checks.find(
                 visit.url,
@@ -237,8 +240,15 @@ class Visits:
         if visit.rest:
             manifest.large[visit.position] = visit
             self.on_end(0)
-        for fill in fills:
-            await self._await(fill)
+        # Until they are stored, nothing else tells of bytes beyond the reservation.
+        coming_bytes = sum(fill.length for fill in fills if fill and fill.terms is terms)
+        unforeseen_bytes = max(0, coming_bytes - terms.reserved_bytes)
+        job.lead_bytes += unforeseen_bytes
+        try:
+            for fill in fills:
+                await self._await(fill)
+        finally:
+            job.lead_bytes -= unforeseen_bytes
 
     def _fill(self, visit: Visit, index: int, terms: Terms) -> Fill | None:
         cached = visit.cached

@@ -96,11 +96,9 @@ class Planner:
             self._lru.remove(block)
 
     def note_read(self, block: Block, now: float, read: Expected | None, *, to_end: bool) -> None:
-        block.used_at = now
-        if block.prefetched:
-            if block.rank != NOT_DUE:
-                block.job.lead_bytes -= block.length + FILE_WEIGHT_BYTES
-            block.prefetched = False
+        if block.rank != NOT_DUE and _is_lead(block):
+            block.job.lead_bytes -= block.length + FILE_WEIGHT_BYTES
+        block.used_at, block.prefetched = now, False
         if block.job is None or not self._planned:
             self._lru.remove(block)
             self._lru.add_newest(block)
@@ -186,7 +184,10 @@ class Planner:
             if block is not None:
                 return block
             if job is not None and job.due and held[job] > rich and own_bytes < poor:
-                return job.due.peekitem()[1]
+                block = job.due.peekitem()[1]
+                # A lead is bounded and soon read, so its room comes back at no cost.
+                if not _is_lead(block) or any(plan.warm for plan in job.plans):
+                    return block
         return None
 
     def _needed_last(self, need: Need, now: float) -> Block | None:
@@ -240,7 +241,7 @@ class Planner:
             return
         block.rank = position << _INDEX_BITS | block.index
         job.due[block.rank] = block
-        if block.prefetched:
+        if _is_lead(block):
             job.lead_bytes += weight
 
     def _detach(self, block: Block) -> None:
@@ -256,9 +257,15 @@ class Planner:
             job.spent.remove(block)
         else:
             del job.due[block.rank]
-            if block.prefetched:
+            if _is_lead(block):
                 job.lead_bytes -= weight
         block.job, block.rank = None, NOT_DUE
+
+
+def _is_lead(block: Block) -> bool:
+    """Of a due block. What an earlier warm-up left must not keep its job from fetching the rest."""
+    job: Job = block.job
+    return block.prefetched and block.used_at >= job.began_at
 
 
 def _is_due_by(block: Block, job: Job, position: int, now: float) -> bool:

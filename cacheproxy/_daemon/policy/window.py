@@ -2,7 +2,8 @@
 
 With free space the lead starts at a few thousand objects and grows with what is read, so one
 batch in a notebook does not download a dataset. In a full cache every byte of lead displaces
-something, so the lead is what the reader's rate needs.
+something, so the lead is what the reader's rate needs. All leads together keep to a quarter of
+the cache. The rest is for what is being read, for later jobs and for objects that prove larger.
 """
 
 from typing import NamedTuple
@@ -24,6 +25,10 @@ _SLACK_S = 0.2
 _FEWEST_COSTLY_BLOCKS = 4
 _FEWEST_IN_FLIGHT = 8
 _PROBES_BEFORE_SIZES = 32
+# An object that was taken for a small one comes whole, up to this size.
+_LONGEST_ANSWER_BYTES = 4 * BLOCK_BYTES
+# In a small cache, fetches in flight are so few that they would fit at this size.
+_PLAUSIBLE_BYTES = 2**20
 _LONGEST_RUN = 32
 
 
@@ -32,6 +37,8 @@ class Conditions(NamedTuple):
     has_free_space: bool
     jobs: int
     latency_s: float
+    # The most that other jobs' leads may come to.
+    others_lead_bytes: int = 0
 
 
 def need_for(plan: Plan, position: int, conditions: Conditions) -> Need | None:
@@ -39,15 +46,19 @@ def need_for(plan: Plan, position: int, conditions: Conditions) -> Need | None:
     job = plan.job
     wanted = _wanted_lead(job, conditions.latency_s)
     share_bytes = conditions.capacity_bytes / conditions.jobs
-    fewest_bytes = _FEWEST_COSTLY_BLOCKS * (min(job.mean_bytes, BLOCK_BYTES) + FILE_WEIGHT_BYTES)
+    fewest_bytes = _FEWEST_COSTLY_BLOCKS * (min(job.likely_bytes, BLOCK_BYTES) + FILE_WEIGHT_BYTES)
     is_paced = not plan.warm or (plan.outgrew_cache and not conditions.has_free_space)
     if is_paced:
         if conditions.has_free_space:
             lead, lead_bytes = float(_FIRST_LEAD + job.reads), _FIRST_LEAD_BYTES + job.read_bytes
         else:
-            lead, lead_bytes = wanted, int(min(_FIRST_LEAD_BYTES, share_bytes / 4))
+            lead, lead_bytes = wanted, _FIRST_LEAD_BYTES
+        if most_lead_bytes(job) >= min(lead_bytes, share_bytes / 4):
+            return None
+        if _is_crowded_out(plan, position, conditions):
+            return None
         # Off the pointer lie detours and the later blocks of an object already visited.
-        if job.lead_bytes >= lead_bytes or (position == plan.cursor.pointer and job.lead >= lead):
+        if position == plan.cursor.pointer and job.lead >= lead:
             return None
     in_flight_bytes = job.reads_per_s * (2 * conditions.latency_s + _SLACK_S) * job.mean_bytes
     costly_bytes = max(
@@ -60,6 +71,24 @@ def need_for(plan: Plan, position: int, conditions: Conditions) -> Need | None:
         may_evict = job.lead_bytes < max(costly_bytes / 2, fewest_bytes)
     may_evict_due = job.lead_bytes < max(costly_bytes, fewest_bytes)
     return Need(job, plan.offset + position, may_evict, may_evict_due)
+
+
+def most_lead_bytes(job: Job) -> int:
+    """Until a job knows a size, each of its fetches may prove to be the longest answer."""
+    unsized = 0 if job.sized else sum(len(plan.checking) for plan in job.plans)
+    return job.lead_bytes + unsized * _LONGEST_ANSWER_BYTES
+
+
+def _is_crowded_out(plan: Plan, position: int, conditions: Conditions) -> bool:
+    """A job that finds the quarter taken still gets half of its part, until the others read."""
+    job, quarter_bytes = plan.job, conditions.capacity_bytes / 4
+    own_bytes = most_lead_bytes(job)
+    if own_bytes + conditions.others_lead_bytes < quarter_bytes:
+        return False
+    if not job.sized:
+        # What its reader needs first must be fetched anyway, and tells a size.
+        return bool(own_bytes) or position != plan.cursor.floor
+    return own_bytes + min(job.likely_bytes, BLOCK_BYTES) > quarter_bytes / (2 * conditions.jobs)
 
 
 def is_in_no_hurry(plan: Plan, in_flight: int, latency_s: float) -> bool:
@@ -78,7 +107,7 @@ def room_to_reserve_bytes(job: Job) -> int:
     """For an object of unknown size. Generous, since a fetch that then finds no room is lost."""
     if not job.sized:
         return job.mean_bytes
-    return min(job.largest_bytes, 2 * job.mean_bytes, BLOCK_BYTES)
+    return min(job.largest_bytes, 2 * job.likely_bytes, BLOCK_BYTES)
 
 
 def longest_run(reserved_bytes_each: int, capacity_bytes: int, cached_files: int) -> int:
@@ -92,11 +121,15 @@ def longest_run(reserved_bytes_each: int, capacity_bytes: int, cached_files: int
 def most_probes(job: Job, capacity_bytes: int) -> int | None:
     """A bound on first blocks in flight, so that shards arrive one after another."""
     if not job.sized:
-        # Each may prove to be a whole block.
-        return max(1, min(_PROBES_BEFORE_SIZES, capacity_bytes // (2 * BLOCK_BYTES)))
-    if job.mean_bytes > BLOCK_BYTES:
-        return max(2, 32 * BLOCK_BYTES // job.mean_bytes)
+        return max(1, min(_PROBES_BEFORE_SIZES, capacity_bytes // (2 * _LONGEST_ANSWER_BYTES)))
+    if job.likely_bytes > BLOCK_BYTES:
+        return max(2, 32 * BLOCK_BYTES // job.likely_bytes)
     return None
+
+
+def most_in_flight(capacity_bytes: int) -> int:
+    """Sizes can jump, and what arrives with no room for it must be fetched a second time."""
+    return max(_PROBES_BEFORE_SIZES, capacity_bytes // _PLAUSIBLE_BYTES)
 
 
 def bucket_share(budget: int, held_by_others: int) -> int:

@@ -1,5 +1,7 @@
 """Prefetch works from what is missing now, and one bucket's trouble is no other's."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from cacheproxy import Client
@@ -95,6 +97,45 @@ def test_an_entry_that_its_own_check_finds_changed_counts_once(bucket, daemon, s
     bucket.delete("train/00001")
     status = settled(daemon, post(daemon, urls))
     assert (status["ready"], status["failed"]) == (2, 1)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_large_objects_after_many_small_ones_are_fetched_once(bucket, start_daemon, workers):
+    daemon = start_daemon("--cache-size=40MB", f"--fill-workers={workers}")
+    if workers:
+        eventually(lambda: daemon.call(daemon.engine.workers.can_take_orders))
+    urls = [*put(bucket, 600, 10_000, "small/"), *put(bucket, 150, 600_000, "large/")]
+    job = post(daemon, urls, job="run")
+    with Client(daemon.url) as client:
+        for start in range(0, len(urls), 10):
+            settled(daemon, job)
+            client.read_many(urls[start : start + 10], job="run")
+    assert bucket.sent_bytes() <= 1.02 * (600 * 10_000 + 150 * 600_000)
+
+
+def test_ranks_in_step_fetch_each_shard_once(bucket, start_daemon):
+    daemon, size = start_daemon("--cache-size=160MB"), 9_000_000
+    urls, client = put(bucket, 32, size), Client(daemon.url)
+    with ExitStack() as stack:
+        jobs = []
+        for rank in range(8):
+            # Each takes all that it may before the next has begun.
+            jobs.append(stack.enter_context(client.prefetch(urls[rank::8], paced=True)))
+            jobs[-1].wait()
+        for first in range(0, 32, 8):
+            for start in range(0, size, BLOCK_BYTES):
+                for url, job in zip(urls[first:], jobs, strict=False):
+                    client.read(url, start, start + BLOCK_BYTES, job=job)
+                daemon.settle()
+    assert bucket.sent_bytes() <= 1.02 * 32 * size
+
+
+def test_what_a_warm_up_left_does_not_stop_a_later_jobs_prefetch(bucket, start_daemon):
+    daemon, urls = start_daemon("--cache-size=10MB"), put(bucket, 70, 100_000)
+    with Client(daemon.url).prefetch(urls[10:]) as warm_up:
+        warm_up.wait()
+    settled(daemon, post(daemon, urls))
+    assert results(daemon, urls[:10]) == {"prefetched"}
 
 
 def put_elsewhere(bucket, count, size=1000):

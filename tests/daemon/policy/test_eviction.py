@@ -63,7 +63,7 @@ def test_the_lead_covers_the_latency_even_if_all_that_is_cached_is_due():
 
 
 def test_prefetch_hurries_only_until_it_has_enough_in_hand():
-    order, cache = names("k", 2000), Replay(2000)
+    order, cache = names("k", 2000), Replay(8000)
     job = cache.post("job", order)
     for url in order[:200]:
         cache.read(url, job)
