@@ -3,6 +3,7 @@
 import errno
 import os
 import sqlite3
+import threading
 
 import pytest
 
@@ -225,3 +226,21 @@ def test_a_strangers_files_outlast_eviction_and_recovery(bucket, start_daemon, t
     daemon.stop()
     assert not block.exists(), "the daemon's own orphan goes"
     assert {path.read_text() for path in (*strangers, link)} == {"mine"}
+
+
+def test_idle_jobs_expire_while_the_measuring_of_the_disk_hangs(
+    bucket, start_daemon, clock, monkeypatch
+):
+    monkeypatch.setattr("cacheproxy._daemon.engine.engine._TICK_S", 0.01)
+    daemon, room = start_daemon(clock=clock), Folder.room
+    hangs, is_well = threading.Event(), threading.Event()
+    loaded(daemon)
+    outcome(daemon, post(daemon, put_many(bucket, 1), job="idle"))
+    monkeypatch.setattr(Folder, "room", lambda self: hangs.set() or (is_well.wait() and room(self)))
+    try:
+        assert hangs.wait(10)
+        assert daemon.status()["jobs"]
+        clock.advance(3600)
+        eventually(lambda: not daemon.status()["jobs"])
+    finally:
+        is_well.set()

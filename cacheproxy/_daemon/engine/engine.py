@@ -1,7 +1,9 @@
 """The engine as the fronts see it. Each call that names an object checks access first."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from itertools import takewhile
 
 from cacheproxy._daemon.blocks import block_count, block_length
 from cacheproxy._daemon.counters import Counters
@@ -38,6 +40,7 @@ from cacheproxy._daemon.origin.base import Origin
 from cacheproxy._daemon.policy.freshness import Freshness
 from cacheproxy._daemon.policy.readahead import Runs
 from cacheproxy._daemon.store.files import StoredFile
+from cacheproxy._protocol.globs import is_glob
 from cacheproxy._protocol.ranges import ByteRange
 from cacheproxy._protocol.urls import ObjectUrl
 
@@ -71,7 +74,9 @@ class Engine:
         self._assemble(freshness)
         self._tasks.spawn(self._storage.load())
         self._tasks.keep_running(self.jobs.prefetcher.run)
-        self._tasks.keep_running(self._tick)
+        # Apart, so that a disk which hangs holds up no job's expiry.
+        self._tasks.keep_running(partial(_every_tick, self._tend_jobs))
+        self._tasks.keep_running(partial(_every_tick, self._storage.keep_house))
 
     async def close(self) -> None:
         self.jobs.close()
@@ -121,7 +126,8 @@ class Engine:
 
     async def evict(self, url: ObjectUrl, *, may_glob: bool = True) -> tuple[int, int]:
         """Drop what is cached of a prefix or glob, and say how many objects and bytes that was."""
-        await self.recovery.loaded.wait()
+        literal = "/".join(takewhile(lambda name: not is_glob(name), url.key.split("/")))
+        await self.recovery.load_under(str(url._replace(key=literal) if may_glob else url))
         # What has just been read may still be on its way to the disk, and counts too.
         await self.cache.settle()
         known = Cached([*self._versions.questions, *self.cache.objects], url)
@@ -179,10 +185,8 @@ class Engine:
         )
 
     async def keep_house(self) -> None:
-        self.jobs.expire()
-        self.writes.keep_house()
-        self.workers.keep_house()
-        self.jobs.prefetcher.wake()
+        """One tick's upkeep, now."""
+        await self._tend_jobs()
         await self._storage.keep_house()
 
     def audit(self) -> list[str]:
@@ -254,7 +258,14 @@ class Engine:
         self.direct = Direct(sources, self._reads, versions)
         self.direct_blocks = DirectBlocks(sources, checks, access)
 
-    async def _tick(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK_S)
-            await self.keep_house()
+    async def _tend_jobs(self) -> None:
+        self.jobs.expire()
+        self.writes.keep_house()
+        self.workers.keep_house()
+        self.jobs.prefetcher.wake()
+
+
+async def _every_tick(upkeep: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await asyncio.sleep(_TICK_S)
+        await upkeep()

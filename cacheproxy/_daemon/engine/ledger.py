@@ -75,9 +75,13 @@ class Ledger:
                 self._note_error(error)
             elif not self._is_broken:
                 log.warning("the catalogue is damaged, and will be rebuilt: %s", error)
-                self._is_broken = True
-                self._has_changes.set()
+                self.rebuild()
             return None
+
+    def rebuild(self) -> None:
+        """Have the next flush write a new catalogue from the index."""
+        self._is_broken = True
+        self._has_changes.set()
 
     async def run(self) -> None:
         while True:

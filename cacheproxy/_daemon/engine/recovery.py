@@ -7,7 +7,7 @@ blocks are admitted at once. Otherwise they wait until every row is in and every
 import asyncio
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from msgspec import DecodeError
 
-from cacheproxy._daemon.blocks import CachedObject, block_count, block_length
+from cacheproxy._daemon.blocks import Block, CachedObject, block_count, block_length
 from cacheproxy._daemon.engine.cache import Cache
 from cacheproxy._daemon.engine.ledger import FOREIGN
 from cacheproxy._daemon.policy.freshness import Freshness
@@ -26,7 +26,18 @@ T = TypeVar("T")
 
 _LOOK_UP_PATIENCE_S = 5.0
 _ROWS_A_TURN = 128
+_FILES_A_TURN = 256
 _RECENCY_CHUNK_BLOCKS = 512
+
+
+async def drop_vanished(cache: Cache, urls: Iterable[str]) -> None:
+    """Take out of the index those blocks of these objects whose files someone has deleted."""
+    for some in _blocks_in_turns(cache, urls):
+        try:
+            missing = await cache.disk.missing([block.file_id for block in some])
+        except OSError:
+            return  # A disk that fails tells nothing of its files, and their readers will cope.
+        _drop_missing(cache, some, missing)
 
 
 class Recovery:
@@ -74,26 +85,33 @@ class Recovery:
                     self._restore(url, row)
                     overtaken.add(url)
 
+    async def load_under(self, prefix: str) -> None:
+        """Bring every object whose URL starts like this into the index ahead of its turn."""
+        if self._ledger.overtaken is not None:
+            rows = self._catalogue.rows_under(self._ledger.key_of(prefix))
+            if not await self._restore_all(rows):
+                await self.loaded.wait()
+
     async def load(self) -> None:
-        rows = self._catalogue.rows()
-        while batch := await self._ledger.call(_take, rows, _ROWS_A_TURN):
-            for key, row in batch:
-                name = self._ledger.name_of(key)
-                if row is None and name not in self._cache.objects:
-                    self._ledger.note_change(name)
-                self._restore(name, row)
+        await self._restore_all(self._catalogue.rows())
         self._ledger.overtaken = None
         if self._summary is not None:
             await self._restore_recency(self._summary.recency_chunks)
-        for shard in await asyncio.to_thread(self._cache.disk.files.shards):
-            try:
-                await asyncio.to_thread(self._delete_orphans, shard, self._file_ids.pop(shard, ()))
-            except OSError as error:
-                self._cache.disk.note_error(error)
+        await self._reconcile()
         self._cache.space.used_bytes -= self._unloaded_bytes
         self._unloaded_bytes = 0
         self.is_loading = False
         self.loaded.set()
+
+    async def reconcile_again(self) -> None:
+        """For a folder that others have changed under the daemon."""
+        if self.is_loading:
+            return
+        for some in _blocks_in_turns(self._cache, list(self._cache.objects)):
+            for block in some:
+                self._file_ids[block.file_id % SHARDS].append(block.file_id)
+            await asyncio.sleep(0)
+        await self._reconcile()
 
     async def save(self) -> None:
         """For a stop, once nothing changes any more."""
@@ -107,6 +125,36 @@ class Recovery:
             await self._ledger.call(self._catalogue.put_recency, chunks, chunk)
             chunks += 1
         await self._ledger.call(self._catalogue.put_summary, Summary(space.used_bytes, chunks))
+
+    async def _restore_all(self, rows: Iterator[tuple[bytes, Row | None]]) -> bool:
+        """False if the catalogue failed."""
+        while batch := await self._ledger.call(_take, rows, _ROWS_A_TURN):
+            if self._ledger.overtaken is None:
+                return True  # Every row is in, and these may have gone out of date since.
+            for key, row in batch:
+                name = self._ledger.name_of(key)
+                if row is None and name not in self._cache.objects:
+                    self._ledger.note_change(name)
+                self._restore(name, row)
+        return batch is not None
+
+    async def _reconcile(self) -> None:
+        """Delete the files that have no block, and drop the blocks that have no file."""
+        cache = self._cache
+        missing: set[int] = set()
+        for shard in await asyncio.to_thread(cache.disk.files.shards):
+            file_ids = self._file_ids.pop(shard, ())
+            try:
+                missing |= await asyncio.to_thread(self._delete_orphans, shard, file_ids)
+            except OSError as error:
+                cache.disk.note_error(error)
+        while self._file_ids:
+            # Their subfolder is gone.
+            missing.update(self._file_ids.popitem()[1])
+            await asyncio.sleep(0)
+        for some in _blocks_in_turns(cache, list(cache.objects) if missing else ()):
+            _drop_missing(cache, some, missing)
+            await asyncio.sleep(0)
 
     def _restore(self, name: str, row: Row | None) -> None:
         cache, space = self._cache, self._cache.space
@@ -146,11 +194,28 @@ class Recovery:
                 if cached is not None and (block := cached.block(index)) is not None:
                     self._cache.planner.make_oldest(block)
 
-    def _delete_orphans(self, shard: int, file_ids: Iterable[int]) -> None:
-        disk, known = self._cache.disk, set(file_ids)
+    def _delete_orphans(self, shard: int, file_ids: Iterable[int]) -> set[int]:
+        """Gives those of ``file_ids`` that are not there."""
+        disk, unseen = self._cache.disk, set(file_ids)
         for file_id in disk.files.ids_in(shard):
-            if file_id not in known and not disk.is_from_this_start(file_id):
+            if file_id in unseen:
+                unseen.remove(file_id)
+            elif not disk.is_from_this_start(file_id):
                 disk.files.delete(file_id)
+        return unseen
+
+
+def _blocks_in_turns(cache: Cache, urls: Iterable[str]) -> Iterator[list[Block]]:
+    known = filter(None, map(cache.objects.get, urls))
+    blocks = (block for cached in known for block in cached.blocks())
+    while some := _take(blocks, _FILES_A_TURN):
+        yield some
+
+
+def _drop_missing(cache: Cache, blocks: list[Block], missing: set[int]) -> None:
+    for block in blocks:
+        if block.file_id in missing:
+            cache.note_unreadable(block, FileNotFoundError())
 
 
 @lru_cache(maxsize=256)

@@ -1,7 +1,9 @@
 """The cache folder from its opening to its closing, with the upkeep in between."""
 
 import asyncio
+import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Self
 
 from cacheproxy._daemon.counters import Counters
@@ -18,9 +20,13 @@ from cacheproxy._daemon.store.disk import Disk
 from cacheproxy._daemon.store.files import BlockFiles
 from cacheproxy._daemon.store.folder import DiskRoom, Folder
 from cacheproxy._daemon.store.space import SMALLEST_CAP_BYTES, Space
+from cacheproxy._protocol.errors import StartupError
 from cacheproxy._protocol.urls import STORES
 
+log = logging.getLogger(__name__)
+
 _VICTIMS_A_TURN = 128
+_CLOSE_PATIENCE_S = 5.0
 
 
 class Storage:
@@ -41,6 +47,8 @@ class Storage:
         self._counters = counters
         self._room_at_start = room = folder.room()
         self._tasks = Tasks()
+        self._restoring = asyncio.Lock()
+        self._is_locked_out = False
         space = Space(self._cap_bytes(0), settings.max_cached_blocks, settings.min_free_bytes, room)
         disk = Disk(
             BlockFiles(folder.blocks, folder.folder_mode, folder.file_mode), space, counters
@@ -74,6 +82,7 @@ class Storage:
         await self.keep_house()
 
     async def keep_house(self) -> None:
+        await self._restore_folder()
         if self.cache.admitting.is_set():
             await self._measure()
             await self.cache.disk.retry_deletions()
@@ -81,13 +90,46 @@ class Storage:
                 await asyncio.sleep(0)
 
     async def close(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._restore_folder(), _CLOSE_PATIENCE_S)
         await self.recovery.save()
         await self._tasks.close()
         await self.cache.ledger.close()
         self.cache.disk.shut_down()
         self.folder.close()
 
+    async def _restore_folder(self) -> None:
+        """Take back the lock and write the catalogue anew, if someone has removed either."""
+        async with self._restoring:
+            try:
+                if not await asyncio.to_thread(self._reopen_unless_intact):
+                    return
+            except OSError:
+                self._counters.disk_errors += 1
+                return
+            except StartupError as error:
+                if not self._is_locked_out:
+                    log.warning("the cache folder is lost, and nothing new is cached: %s", error)
+                self._is_locked_out = True
+                self.cache.admitting.clear()
+                return
+            log.warning("the cache folder was removed, whole or in part, and is made again")
+            self._is_locked_out = False
+            self.cache.ledger.rebuild()
+            await self.cache.ledger.flush()
+            await self.recovery.reconcile_again()
+            if self.recovery.knows_usage and not self.cache.admitting.is_set():
+                await self._admit()
+
+    def _reopen_unless_intact(self) -> bool:
+        if self.folder.is_intact() and not self.cache.ledger.catalogue.is_removed():
+            return False
+        self.folder.open()
+        return True
+
     async def _admit(self) -> None:
+        if self._is_locked_out:
+            return
         self.cache.space.cap_bytes = self._cap_bytes(self.cache.space.used_bytes)
         await self._measure()
         self.cache.admitting.set()
@@ -101,7 +143,7 @@ class Storage:
         try:
             self.cache.space.note_disk(*await asyncio.to_thread(self._read_disk))
         except OSError:
-            # The disk must not rest for this: only a write brings back a folder that was removed.
+            # The disk need not rest for this: a folder that was removed is soon made again.
             self._counters.disk_errors += 1
 
     def _read_disk(self) -> tuple[DiskRoom, int]:

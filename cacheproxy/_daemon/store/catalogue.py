@@ -38,6 +38,8 @@ _STORE = f"""INSERT INTO Cache (key, value, raw, mode) VALUES (?, ?, 1, {MODE_RA
     SET value = excluded.value, mode = excluded.mode, expire_time = NULL"""
 _OLDER_ROWS = f"""SELECT rowid, key, CASE mode WHEN {MODE_RAW} THEN value END FROM Cache
     WHERE rowid < ? AND +raw = 1 AND typeof(key) = 'blob' ORDER BY rowid DESC LIMIT ?"""
+_ROWS_BETWEEN = f"""SELECT key, CASE mode WHEN {MODE_RAW} THEN value END FROM Cache
+    WHERE key >= ? AND key < ? AND +raw = 1 ORDER BY key LIMIT ?"""
 _PAGE_BYTES = 4096
 _PAGES_A_ROW_MAY_TOUCH = 4
 
@@ -90,6 +92,10 @@ class Catalogue:
     def is_open(self) -> bool:
         return self._cache is not None
 
+    def is_removed(self) -> bool:
+        """SQLite would go on writing to the file that has no name. For any thread."""
+        return self.is_open and not (self._folder / "cache.db").exists()
+
     def open(self) -> None:
         self._cache = diskcache.Cache(
             str(self._folder),
@@ -130,6 +136,16 @@ class Catalogue:
             for _, key, sealed in page:
                 if not key.startswith(b"!"):
                     yield key, _unsealed(key, sealed, _decode_row)
+
+    def rows_under(self, prefix: bytes) -> Iterator[tuple[bytes, Row | None]]:
+        """The same for the keys that start with ``prefix``, without a look at any other."""
+        # No UTF-8 text has this byte.
+        stop = prefix + b"\xff"
+        bounds = prefix, stop, _ROWS_A_QUERY
+        while page := self._cache._con.execute(_ROWS_BETWEEN, bounds).fetchall():
+            bounds = page[-1][0] + b"\0", stop, _ROWS_A_QUERY
+            for key, sealed in page:
+                yield key, _unsealed(key, sealed, _decode_row)
 
     def write(self, rows: Sequence[tuple[bytes, Row | None]]) -> bool:
         """Store rows, or with None delete them, in one transaction."""

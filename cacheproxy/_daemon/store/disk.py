@@ -165,6 +165,9 @@ class Disk:
         """Check a file without bringing its bytes back."""
         return await self._on_a_thread(partial(self.files.verify, file, for_parts))
 
+    async def missing(self, file_ids: Sequence[int]) -> set[int]:
+        return await self._on_a_thread(partial(self.files.missing, file_ids))
+
     async def open(self, file: StoredFile) -> int:
         """A descriptor for ``close``. Until then the file counts, even if it is deleted."""
         try:

@@ -179,6 +179,16 @@ class BlockFiles:
         del chunks[offset - start + count :], chunks[: offset - start]
         return chunks
 
+    def missing(self, file_ids: Sequence[int]) -> set[int]:
+        """Those of the files that are not there."""
+        gone = set()
+        for file_id in file_ids:
+            try:
+                os.stat(self._path(file_id))
+            except FileNotFoundError:
+                gone.add(file_id)
+        return gone
+
     def ids_in(self, shard: int) -> Iterator[int]:
         """The files in one subfolder that bear a name of ours. Any other is a stranger's."""
         with suppress(FileNotFoundError), os.scandir(f"{self._root}{shard:02x}") as entries:

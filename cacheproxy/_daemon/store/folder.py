@@ -35,6 +35,7 @@ class Folder:
         self._lock_fd: int | None = None
 
     def open(self) -> None:
+        """Also to make again whatever was removed since."""
         try:
             self.path.mkdir(self.folder_mode, parents=True, exist_ok=True)
             self._lock()
@@ -56,6 +57,9 @@ class Folder:
         if self._lock_fd is not None:
             os.close(self._lock_fd)
             self._lock_fd = None
+
+    def is_intact(self) -> bool:
+        return self._holds_lock() and self.blocks.exists() and self.catalogue.exists()
 
     def room(self) -> DiskRoom:
         disk = os.statvfs(self.path)
@@ -85,7 +89,18 @@ class Folder:
                 return f"{source} ({file_system})"
         return f"device {wanted}"
 
+    def _holds_lock(self) -> bool:
+        """A lock on a file that has lost its name keeps nobody out."""
+        try:
+            named = os.stat(self.path / _LOCK_NAME)
+        except FileNotFoundError:
+            return False
+        return self._lock_fd is not None and os.path.samestat(named, os.fstat(self._lock_fd))
+
     def _lock(self) -> None:
+        if self._holds_lock():
+            return
+        self.close()
         self._lock_fd = os.open(self.path / _LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

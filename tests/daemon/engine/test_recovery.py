@@ -2,9 +2,12 @@
 
 import threading
 
+import pytest
+
 from cacheproxy._daemon.engine import recovery
 from cacheproxy._daemon.store.catalogue import Catalogue
 from cacheproxy._demo.bucket import Synthetic
+from cacheproxy._protocol.urls import parse_url
 
 
 def results(daemon, keys):
@@ -62,3 +65,33 @@ def test_a_catalogue_that_hangs_at_the_start_holds_up_no_read(bucket, daemon, mo
         assert daemon.get("/s3/data/k").body == b"body"
     finally:
         is_well.set()
+
+
+@pytest.mark.parametrize("pattern", ["s3://data/a/", "s3://data/a/*", "s3://data/{a,c}/"])
+def test_evict_waits_only_for_its_own_rows_while_the_index_loads(
+    bucket, daemon, monkeypatch, pattern
+):
+    keys = ["a/1", "a/2", "a/3", "a0", "b/1"]
+    for key in keys:
+        bucket.put(key, b"body")
+    results(daemon, keys)
+    rows, may_load = Catalogue.rows, threading.Event()
+
+    def slow_rows(catalogue):
+        # These are read before the eviction, and must not undo it.
+        early = list(rows(catalogue))
+        while not may_load.is_set():
+            yield b"0123456789abcdefs3://data/filler", None
+        yield from early
+
+    monkeypatch.setattr(Catalogue, "rows", slow_rows)
+    monkeypatch.setattr("cacheproxy._daemon.store.catalogue._ROWS_A_QUERY", 2)
+    daemon.call(daemon.engine.recovery.loaded.wait)
+    daemon.restart()
+    try:
+        assert daemon.call(daemon.engine.evict, parse_url(pattern)) == (3, 12)
+        assert daemon.status()["cache"]["loading"]
+    finally:
+        may_load.set()
+    daemon.call(daemon.engine.recovery.loaded.wait)
+    assert results(daemon, keys) == ["miss"] * 3 + ["hit"] * 2
