@@ -1,6 +1,7 @@
 """Bits that flip on the disk, and leave a file's size and time of change alone."""
 
 import errno
+import mmap
 import os
 from types import SimpleNamespace
 
@@ -124,6 +125,16 @@ def test_a_bit_that_flips_on_the_disk_is_never_served(bucket, daemon, way, size)
     decay(daemon)
     assert reads_right()
     assert metric(daemon, "damaged_blocks_total") == -(-size // BLOCK_BYTES)
+
+
+def test_one_page_that_has_left_memory_is_enough_to_verify_again(bucket, daemon):
+    *_, reads_right = verified(daemon, bucket, 300_000)
+    decay(daemon)
+    (path,) = block_files(daemon.cache_dir)
+    with path.open("rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        file.read((path.stat().st_size + FLIPPED) // mmap.PAGESIZE * mmap.PAGESIZE)
+    assert reads_right()
 
 
 @pytest.mark.parametrize("way", ["native", "read_many in place", "open in place"])
