@@ -85,6 +85,14 @@ def test_opening_a_huge_object_does_not_download_it(client, daemon, bucket, stor
     assert client.evict(bucket.url("huge", store)) == (1, 4 * MIB)
 
 
+def test_after_one_large_object_its_neighbours_cost_only_their_first_block(client, daemon, bucket):
+    for name in "ab":
+        bucket.put(f"shards/{name}", Synthetic(64 * MIB, 1), checksum=None)
+    client.open(bucket.url("shards/a")).close()
+    client.open(bucket.url("shards/b")).close()
+    assert [call.headers.get("Range") for call in bucket.log] == [None, f"bytes=0-{4 * MIB - 1}"]
+
+
 def test_small_sequential_reads_share_requests(relayed, relay, put):
     url, body = put("a", 12 * MIB)
     with relayed.open(url) as file:

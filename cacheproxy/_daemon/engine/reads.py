@@ -21,6 +21,8 @@ from cacheproxy._protocol.ranges import OPENING_BYTES, ByteRange
 from cacheproxy._protocol.urls import ObjectUrl
 
 _NO_END = 2**62
+_OPENING = (0, OPENING_BYTES)
+_MOST_LARGE_FOLDERS = 1024
 _MOST_BYTES_TO_BRING_IN = 16 * 2**20
 
 Hit = tuple[ObjectInfo, memoryview, ReadResult]
@@ -42,6 +44,8 @@ class Reads:
         self._access = access
         self._requests = requests
         self._auto_warm = auto_warm
+        # Where the last object that was opened was large, so the next is asked for by range.
+        self._large_folders: set[str] = set()
 
     def now(self, text: str, job: str | None) -> Hit | None:
         """A small object, if it can be served without waiting for anything."""
@@ -150,6 +154,8 @@ class Reads:
             self._tally.counters.read_errors[error.code] += 1
             purpose.waiting.report()
             raise
+        if (start, end) == _OPENING:
+            self._note_opened(text, cached.size)
         read = Read(self._sources, url, cached, bounds, purpose, fetch)
         if read.result == "miss" and purpose.expected is None:
             self._auto_warm.note_miss(url)
@@ -167,8 +173,16 @@ class Reads:
         may_be_small = known is None or known.size <= BLOCK_BYTES
         at_once = may_be_small and (start, end) == (0, None)
         # Any other range suggests a large object, of which no more than its blocks may be fetched.
-        may_be_all = may_be_small and (start, end) == (0, OPENING_BYTES)
+        is_opening = (start, end) == _OPENING
+        may_be_all = may_be_small and is_opening and _folder_of(text) not in self._large_folders
         return Want(start // BLOCK_BYTES, at_once, Terms(purpose.need), may_be_all)
+
+    def _note_opened(self, text: str, size: int) -> None:
+        if len(self._large_folders) >= _MOST_LARGE_FOLDERS:
+            self._large_folders.clear()
+        (self._large_folders.add if size > BLOCK_BYTES else self._large_folders.discard)(
+            _folder_of(text)
+        )
 
     async def _find(
         self,
@@ -207,3 +221,7 @@ class Reads:
             return None
         self._tally.counters.stale_reads += 1
         return cached
+
+
+def _folder_of(url: str) -> str:
+    return url.rpartition("/")[0]
