@@ -4,7 +4,7 @@ import builtins
 import io
 import os
 import shutil
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, overload
@@ -101,7 +101,7 @@ class Client:
 
         ``fresh`` makes the daemon ask the origin whether its copy is current.
         """
-        name = self._before_read(job)
+        name = self._before_read(job, [url])
         body = RemoteObject(self._transport, url, fresh=fresh, job=name).read(start, end)
         self._after_read(name, url)
         return body
@@ -118,7 +118,7 @@ class Client:
     ) -> int:
         """Like ``read``, but straight into the front of ``buffer``. Returns the count of bytes."""
         with arguments.writable_bytes(buffer) as view:
-            name = self._before_read(job)
+            name = self._before_read(job, [url])
             remote = RemoteObject(self._transport, url, fresh=fresh, job=name)
             length = remote.readinto(view, start, end)
         self._after_read(name, url)
@@ -159,7 +159,7 @@ class Client:
         batch = arguments.batch_entries(urls)
         if not batch:
             return []
-        name = self._before_read(job, len(batch))
+        name = self._before_read(job, batch)
         bodies: builtins.list[bytes | CacheProxyError | None] = [None] * len(batch)
         if not fresh:
             whole = iter(self._direct.read_many([it for it in batch if isinstance(it, str)], name))
@@ -266,7 +266,7 @@ class Client:
             return writer if "b" in mode else TextWriter(writer, encoding, errors, newline)
         if (content_type, metadata, if_match) != (None, None, None):
             raise InvalidRequestError("content_type, metadata and if_match are for mode 'wb'")
-        name = self._before_read(job)
+        name = self._before_read(job, [url])
         remote = RemoteObject(self._transport, url, fresh=fresh, job=name)
         file = files.open_file(remote, self._direct, mode, encoding, errors, newline)
         self._after_read(name, url)
@@ -334,7 +334,7 @@ class Client:
         job: Job | str | None = None,
     ) -> ObjectInfo:
         """Save one object as ``path``, which appears whole or not at all."""
-        remote = RemoteObject(self._transport, url, fresh=fresh, job=self._before_read(job))
+        remote = RemoteObject(self._transport, url, fresh=fresh, job=self._before_read(job, [url]))
         with paths.replacing(path) as file:
             return remote.copy_to(file)
 
@@ -355,7 +355,7 @@ class Client:
         job: Job | str | None = None,
     ) -> AbstractContextManager[str]:
         """A context manager that gives the path of a temporary copy, with the key's suffix."""
-        remote = RemoteObject(self._transport, url, fresh=fresh, job=self._before_read(job))
+        remote = RemoteObject(self._transport, url, fresh=fresh, job=self._before_read(job, [url]))
         return files.temporary_copy(remote, url, folder)
 
     def list(
@@ -435,12 +435,11 @@ class Client:
         status: dict[str, Any] = self._transport.call("GET", "/v1/status")
         return status
 
-    def _before_read(self, job: Job | str | None, count: int = 1) -> str | None:
+    def _before_read(self, job: Job | str | None, entries: Sequence[Entry]) -> str | None:
         """The job's name. If the trainer has paused, the job may have expired meanwhile."""
         self._leases.keep_alive()
+        unplanned.watch.note_reads(self._transport, entries)
         if job is None:
-            if not self._leases:
-                unplanned.watch.note_reads(count)
             return None
         return job.name if isinstance(job, Job) else arguments.job_name(job)
 

@@ -183,9 +183,6 @@ class Leases:
     def __reduce__(self) -> tuple[type["Leases"], tuple[()]]:
         return Leases, ()
 
-    def __len__(self) -> int:
-        return len(self._by_name)
-
     def add(self, lease: Lease) -> None:
         self._by_name[lease.name] = lease
 

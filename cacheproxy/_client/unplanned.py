@@ -1,6 +1,7 @@
 """Warns, once, of a PyTorch dataset whose reads nothing prefetches.
 
-It lies in the client, since such a program may never import ``cacheproxy.torch``.
+Now and then it asks the daemon whether any manifest names what a dataset is about to read, so the
+cause does not matter. It lies in the client, since a program may never import ``cacheproxy.torch``.
 """
 
 import hashlib
@@ -8,16 +9,27 @@ import inspect
 import os
 import sys
 import tempfile
+import time
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
+from urllib.parse import urlencode
 
-# The stack is looked at once in this many reads. It takes two looks to warn, so that a few
-# samples in a notebook pass.
+from cacheproxy._client.arguments import Entry
+from cacheproxy._client.transport import Transport
+from cacheproxy._protocol.errors import CacheProxyError
+from cacheproxy._protocol.urls import check_url, shown
+
 _READS_PER_LOOK = 8
+_MOST_LOOKS_PER_QUESTION = 64
+# More than one, so that a few samples in a notebook pass.
+_DOUBTS_TO_WARN = 3
+# A daemon that has restarted knows no manifest until the trainer posts it again.
+_RESTART_GRACE_S = 30.0
 _LOADER_PACKAGES = ("torch.utils.data.", "torchdata.")
 
 
@@ -25,67 +37,114 @@ class NoManifestWarning(UserWarning):
     """A dataset is being read in an order that the daemon was not told, so without prefetch."""
 
 
+def is_switched_off() -> bool:
+    return os.environ.get("CACHEPROXY_PREDICT") == "0"
+
+
+@dataclass
+class _Record:
+    """Of one dataset."""
+
+    has_warned: bool = False
+    doubts: int = 0
+    looks: int = 0
+    looks_per_question: int = 1
+    last_url: str | None = None
+    instance: str | None = None
+    quiet_until: float = 0.0
+
+
 class _Watch:
     def __init__(self) -> None:
-        # Given a loader's dataset. cacheproxy.torch replaces it.
-        self.needs_no_warning: Callable[[Any], bool] = lambda dataset: False
         self._reads = 0
-        self._suspect_id: int | None = None
-        self._warned: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._records: dict[int, _Record] = {}
 
-    def note_reads(self, count: int) -> None:
-        """Of reads that name no job, by a client that has none."""
-        self._reads += count
+    def note_reads(self, transport: Transport, entries: Sequence[Entry]) -> None:
+        self._reads += len(entries)
         if self._reads < _READS_PER_LOOK or "torch.utils.data" not in sys.modules:
             return
         self._reads = 0
-        dataset, is_in_loader = _indexed_dataset()
-        if dataset is None or (is_in_loader and self.needs_no_warning(dataset)):
-            self._suspect_id = None
-        elif self._suspect_id != id(dataset):
-            self._suspect_id = id(dataset)
-        elif self._warned.get(id(dataset)) is not dataset:
+        if (dataset := _indexed_dataset()) is None or is_switched_off():
+            return
+        record = self._record_of(dataset)
+        record.looks += 1
+        url = entries[0][0] if isinstance(entries[0], tuple) else entries[0]
+        # An object that every sample reads is cached after the first.
+        if record.has_warned or record.looks < record.looks_per_question or url == record.last_url:
+            return
+        record.looks, record.last_url = 0, url
+        if _is_expected(transport, url, record):
+            record.doubts = max(0, record.doubts - 1)
+            if not record.doubts:
+                record.looks_per_question = min(
+                    2 * record.looks_per_question, _MOST_LOOKS_PER_QUESTION
+                )
+            return
+        record.doubts, record.looks_per_question = record.doubts + 1, 1
+        if record.doubts >= _DOUBTS_TO_WARN and self.claim_warning(dataset):
+            warnings.warn(
+                f"{type(dataset).__qualname__} reads objects that no manifest names, such as "
+                f"{shown(url)}, so each cold read waits for the bucket. Import cacheproxy.torch "
+                "and read it in a DataLoader; give a dataset of your own a method "
+                "sample_urls(index) that names all that it reads, or pass it to "
+                "cacheproxy.torch.prefetched()",
+                NoManifestWarning,
+                stacklevel=4,
+            )
+
+    def claim_warning(self, dataset: Any, *, has_workers: bool = False) -> bool:
+        """True for the first of a trainer's processes that would warn of ``dataset``."""
+        record = self._record_of(dataset)
+        had_warned, record.has_warned = record.has_warned, True
+        is_worker = sys.modules["torch.utils.data"].get_worker_info() is not None
+        is_first = not (is_worker or has_workers) or _leave_mark(type(dataset).__qualname__)
+        return not had_warned and is_first
+
+    def _record_of(self, dataset: Any) -> _Record:
+        if (record := self._records.get(id(dataset))) is None:
+            record = self._records[id(dataset)] = _Record()
             with suppress(TypeError):
-                self._warned[id(dataset)] = dataset
-            _warn(dataset)
+                weakref.finalize(dataset, self._records.pop, id(dataset), None)
+        return record
 
 
 watch = _Watch()
 
 
-def _indexed_dataset() -> tuple[Any, bool]:
-    """The outermost dataset that is being indexed, if any, and whether a loader does that."""
+def _is_expected(transport: Transport, url: str, record: _Record) -> bool:
+    """Also true if that cannot be told. The read itself reports what is wrong."""
+    try:
+        check_url(str(url))
+        answer = transport.call("GET", f"/v1/expected?{urlencode({'url': url})}", patient=False)
+    except CacheProxyError:
+        return True
+    if record.instance not in (None, transport.instance):
+        record.quiet_until = time.monotonic() + _RESTART_GRACE_S
+    record.instance = transport.instance
+    return answer["expected"] or time.monotonic() < record.quiet_until
+
+
+def _indexed_dataset() -> Any:
+    """The outermost dataset that is being indexed: torch's kind, or any that a loader indexes."""
     outermost = None
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         code = frame.f_code
         if code.co_name in ("__getitem__", "__getitems__") and code.co_argcount:
             outermost = frame.f_locals.get(code.co_varnames[0])
-        # A comprehension may be that of one of torch's wrappers.
-        elif outermost is not None and not code.co_name.startswith("<") and _is_loader(frame):
-            return outermost, True
-    is_dataset = isinstance(outermost, sys.modules["torch.utils.data"].Dataset)
-    return outermost if is_dataset else None, False
+        elif outermost is not None and _is_in_loader(frame):
+            return outermost
+    return outermost if isinstance(outermost, sys.modules["torch.utils.data"].Dataset) else None
 
 
-def _is_loader(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(_LOADER_PACKAGES)
+def _is_in_loader(frame: FrameType) -> bool:
+    """A comprehension may be that of one of torch's wrappers."""
+    module = str(frame.f_globals.get("__name__"))
+    return module.startswith(_LOADER_PACKAGES) and not frame.f_code.co_name.startswith("<")
 
 
-def _warn(dataset: Any) -> None:
-    name = type(dataset).__qualname__
-    if sys.modules["torch.utils.data"].get_worker_info() is None or _is_first_worker_to_warn(name):
-        warnings.warn(
-            f"{name} is read with no manifest, so each cold read waits for the bucket. Import "
-            "cacheproxy.torch and read it in a DataLoader; give a dataset of your own a method "
-            "sample_urls(index), or pass it to cacheproxy.torch.prefetched()",
-            NoManifestWarning,
-            stacklevel=5,
-        )
-
-
-def _is_first_worker_to_warn(name: str) -> bool:
-    """Workers share only the trainer's key, and come anew for each epoch. So they leave a file."""
+def _leave_mark(name: str) -> bool:
+    """False if it is there. Workers come anew for each epoch, and share only the trainer's key."""
     key = sys.modules["multiprocessing"].current_process().authkey
     mark = hashlib.sha256(bytes(key) + name.encode()).hexdigest()[:16]
     try:

@@ -10,9 +10,8 @@ Importing this package makes torch's loaders tell the daemon what they will read
 
 from typing import TYPE_CHECKING, Any
 
-from cacheproxy._client import unplanned
 from cacheproxy._client.unplanned import NoManifestWarning
-from cacheproxy.torch import _follower, _hook, _nesting
+from cacheproxy.torch import _hook, _nesting
 from cacheproxy.torch._dataset import ObjectDataset
 from cacheproxy.torch._loader import DataLoader
 from cacheproxy.torch._nesting import prefetched
@@ -33,7 +32,6 @@ __all__ = [
 
 _hook.install()
 _nesting.extend_torch_wrappers()
-unplanned.watch.needs_no_warning = _follower.needs_no_warning
 
 
 def __getattr__(name: str) -> Any:

@@ -40,7 +40,7 @@ class BucketDataset(Dataset[Any]):
     def _expected_urls(self, index: int) -> Sequence[Entry]:
         try:
             return self.sample_urls(index)
-        except LookupError:
+        except (LookupError, TypeError):
             # A subclass may give the index a meaning of its own. If not, __getitem__ raises too.
             return ()
 

@@ -10,7 +10,7 @@ from collections.abc import Generator, Sequence
 from types import FrameType
 from typing import Any, BinaryIO
 
-from cacheproxy._client import client
+from cacheproxy._client import client, unplanned
 from cacheproxy._client.arguments import Entry
 from cacheproxy._client.direct import Direct
 from cacheproxy._client.objects import ObjectInfo, RemoteObject
@@ -145,6 +145,7 @@ def _replace_reads() -> None:
     """Below the client's methods, since a dataset may hold one of those already."""
     vars(client).update(RemoteObject=_EmptyObject, read_batch=_read_batch)
     Direct.read_many = lambda self, urls, job: [None] * len(urls)  # type: ignore[method-assign]
+    vars(unplanned.watch).update(note_reads=lambda *_: None)
     time.sleep = lambda seconds: _Sample.current.note_pause()
 
 

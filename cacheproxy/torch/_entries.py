@@ -11,7 +11,7 @@ from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.urls import shown
 
 _SCHEMES = ("s3://", "gs://")
-_FSSPEC_PREFIX = re.compile(r"\Acacheproxy://(s3|gs)(?:/|://)")
+_FSSPEC_PREFIX = re.compile(r"\A(?:cacheproxy://)?(s3|gs)(?:/|://)")
 # pathlib makes gs:/bucket of gs://bucket.
 _ONE_SLASH = re.compile(r"\A(s3|gs):/(?!/)")
 

@@ -3,20 +3,21 @@
 Nothing here changes what the loader draws, and no failure here stops the training.
 """
 
-import os
 from collections.abc import Iterator, Sized
+from functools import partial
 from itertools import chain
 from typing import Any, Self
 
 from torch.utils.data import IterableDataset
 
 from cacheproxy._client.manifest import PART_ENTRIES
+from cacheproxy._client.unplanned import is_switched_off, watch
 from cacheproxy._protocol.errors import CacheProxyError, DaemonUnavailableError
 from cacheproxy.torch._fork import Forked
 from cacheproxy.torch._loader_job import LoaderJob, samplers_of
 from cacheproxy.torch._lookahead import DrawnAhead, InProcess
 from cacheproxy.torch._nesting import may_read_bucket, names_urls, readers_in
-from cacheproxy.torch._order import Source, parts_of
+from cacheproxy.torch._order import Source, indices_of, parts_of
 from cacheproxy.torch._prediction import LateError, MismatchError, Prediction
 
 # An epoch's whole order lets the daemon evict what is needed latest.
@@ -26,15 +27,6 @@ _ENDLESS_LEAD = 8192
 _USEFUL_BATCHES = 16
 
 
-def is_switched_off() -> bool:
-    return os.environ.get("CACHEPROXY_PREDICT") == "0"
-
-
-def needs_no_warning(dataset: Any) -> bool:
-    """Whether a loader over ``dataset`` is followed, or the user has chosen that it is not."""
-    return is_switched_off() or names_urls(dataset) or LoaderJob.any_has_a_dataset()
-
-
 class Follower:
     def __init__(self, loader: Any, job: LoaderJob, dataset: Any) -> None:
         # The sampler's iterator for the present epoch.
@@ -42,6 +34,11 @@ class Follower:
         self._job = job
         self._dataset = dataset
         self._readers = [reader for reader in readers_in(dataset) if reader.reads_bucket]
+        self._indices_of = partial(indices_of, is_batch=loader.batch_sampler is not None)
+        # Its reads will miss after a failure here, and one warning is enough.
+        self._silence_reads = partial(
+            watch.claim_warning, loader.dataset, has_workers=loader.num_workers > 0
+        )
         self._job_name: str | None = None
         self._lookahead = job.lookahead or getattr(loader, "lookahead", None)
         # A loader that saves its sampler's position would resume past what was drawn ahead.
@@ -58,7 +55,7 @@ class Follower:
     def of(cls, loader: Any) -> Self | None:
         """None for a loader that reads nothing through us."""
         job, dataset = LoaderJob.find(loader), loader.dataset
-        if job is not None and job.dataset is not None:
+        if job is not None and job.dataset is not None and not names_urls(dataset):
             dataset = job.dataset
         if (
             is_switched_off()
@@ -74,7 +71,7 @@ class Follower:
         except DaemonUnavailableError:
             raise  # As each read of our dataset would, but from within a worker.
         except CacheProxyError as error:
-            job.warn(str(error))
+            follower._warn(str(error))
         return follower
 
     def begin_epoch(self, items: Iterator[Any]) -> Iterator[Any]:
@@ -96,7 +93,7 @@ class Follower:
             self._job.cancel()
             if isinstance(error, LateError):
                 self._job.is_worth_waiting = False
-            self._job.warn(str(error) if isinstance(error, CacheProxyError) else repr(error))
+            self._warn(str(error) if isinstance(error, CacheProxyError) else repr(error))
 
     def _follow(self, item: Any) -> None:
         if self._is_due:
@@ -106,12 +103,14 @@ class Follower:
         if (prediction := self._prediction) is None:
             return
         try:
-            self._job.post(prediction.advance(item), passed=prediction.passed_entries)
+            self._job.post(
+                prediction.advance(self._indices_of(item)), passed=prediction.passed_entries
+            )
         except MismatchError as error:
             if prediction.confirmed < _USEFUL_BATCHES:
                 raise
             self.end_epoch()
-            self._job.warn(str(error))
+            self._warn(str(error))
         self._job.keep_alive()
         # Two loaders may take turns on one dataset, as with two subsets of it.
         for reader in self._readers:
@@ -123,12 +122,9 @@ class Follower:
         self._name_reads()
         self._number = self._job.newest = self._job.newest + 1
         part_samples = min(PART_ENTRIES, -(-self._lead // 4))
-        source: Source
-        if isinstance(self.items, DrawnAhead):
-            items = chain([first], self.items.coming())
-            source = InProcess(parts_of(items, self._dataset, part_samples))
-        else:
-            source = Forked(parts_of(chain([first], self.items), self._dataset, part_samples))
+        coming = self.items.coming() if isinstance(self.items, DrawnAhead) else self.items
+        parts = parts_of(map(self._indices_of, chain([first], coming)), self._dataset, part_samples)
+        source: Source = InProcess(parts) if self._lookahead else Forked(parts)
         self._prediction = Prediction(
             source, self._lead - part_samples, waits=self._job.is_worth_waiting
         )
@@ -139,6 +135,10 @@ class Follower:
             self._job_name = self._job.open().name
         for reader in self._readers:
             reader.job = self._job_name
+
+    def _warn(self, problem: str) -> None:
+        self._silence_reads()
+        self._job.warn(problem)
 
     def _stop(self) -> None:
         if self._prediction is not None:

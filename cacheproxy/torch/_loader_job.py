@@ -1,6 +1,5 @@
 """The one job of all a loader's epochs."""
 
-import copy
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -47,12 +46,10 @@ class LoaderJob:
 
     @classmethod
     def find(cls, loader: Any) -> "LoaderJob | None":
-        owners = [*samplers_of(loader), loader]
+        samplers = list(samplers_of(loader))
+        held = [it for sampler in samplers for it in getattr(sampler, "__dict__", {}).values()]
+        owners = [*samplers, *held, loader]
         return next(filter(None, map(cls.attached_to, owners)), None)
-
-    @classmethod
-    def any_has_a_dataset(cls) -> bool:
-        return any(it.dataset is not None for it in list(cls._attached.values()))
 
     def attach_to(self, owner: object) -> Self:
         self._attached[id(owner)] = self
@@ -69,8 +66,7 @@ class LoaderJob:
 
     def open(self) -> Job:
         if self._job is None or not self._is_open:
-            # A copy, since a job on the user's own client would count as the user's manifest.
-            client = copy.deepcopy(self._client) if self._client else Client()
+            client = self._client or Client()
             self._job = client.prefetch([], paced=True, label="torch")
             self._is_open, self._has_entries = True, False
             weakref.finalize(self, self._job.cancel)

@@ -26,6 +26,11 @@ def prefetched(dataset: Any) -> Any:
     There each read through the client or fsspec is noted and gives no bytes, and writes,
     connections and subprocesses are refused.
     """
+    if isinstance(dataset, dict) and all(hasattr(it, "__getitems__") for it in dataset.values()):
+        # Hugging Face's dictionary of splits.
+        for split in dataset.values():
+            prefetched(split)
+        return dataset
     if not hasattr(dataset, "__dict__"):
         dataset = Subset(dataset, range(len(dataset)))
     if getattr(type(dataset), "sample_urls", _urls_of_parts) is _urls_of_parts:

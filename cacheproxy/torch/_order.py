@@ -5,7 +5,7 @@ import re
 import time
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -37,11 +37,10 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
-def parts_of(items: Iterator[Any], dataset: Any, part_samples: int) -> Iterator[Part]:
+def parts_of(batches: Iterator[list[Any]], dataset: Any, part_samples: int) -> Iterator[Part]:
     part, due = Part(), time.monotonic() + _LONGEST_PART_S
     try:
-        for item in items:
-            indices = indices_of(item)
+        for indices in batches:
             for index in indices:
                 try:  # noqa: SIM105, which costs half a microsecond for each sample
                     part.entries += bucket_entries(sample_urls(dataset, index))
@@ -58,11 +57,12 @@ def parts_of(items: Iterator[Any], dataset: Any, part_samples: int) -> Iterator[
     yield part
 
 
-def indices_of(item: Any) -> list[Any]:
-    """A batch's indices, or the one index. A batch that is an iterator is left unread."""
+def indices_of(item: Any, *, is_batch: bool) -> list[Any]:
+    """The samples that a sampler's item stands for. A batch that is an iterator is left unread."""
     if hasattr(item, "tolist"):
         item = item.tolist()
-    return list(item) if isinstance(item, list | tuple | range) else [item]
+    # With no batch size, a list still goes to the dataset as a batch, and a tuple as one index.
+    return list(item) if isinstance(item, Collection if is_batch else list | range) else [item]
 
 
 def fingerprint(indices: list[Any]) -> int:

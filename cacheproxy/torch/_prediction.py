@@ -8,7 +8,7 @@ from typing import Any
 from cacheproxy._client.arguments import Entry
 from cacheproxy._client.manifest import PART_ENTRIES
 from cacheproxy._protocol.errors import CacheProxyError
-from cacheproxy.torch._order import Part, Source, fingerprint, indices_of
+from cacheproxy.torch._order import Part, Source, fingerprint
 
 # How long the loader waits for the first part, and how long it may later run ahead of the parts.
 PATIENCE_S = 5.0
@@ -44,9 +44,8 @@ class Prediction:
         self._position = 0
         self._behind_since: float | None = None
 
-    def advance(self, item: Any) -> list[Entry]:
+    def advance(self, indices: list[Any]) -> list[Entry]:
         """Check what the loader has drawn, and give the entries that are now due to be posted."""
-        indices = indices_of(item)
         self._drawn.append(fingerprint(indices))
         self._lead -= len(indices)
         entries = self._take_parts()

@@ -6,7 +6,6 @@ handed back as it is, and the settings are kept beside it.
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from operator import attrgetter
 from typing import Any
 
 from torch.utils.data import Sampler
@@ -18,17 +17,34 @@ from cacheproxy.torch._loader_job import LoaderJob, checked_lookahead
 from cacheproxy.torch._nesting import names_urls
 
 
-class _JobAttribute:
-    """On a class, an attribute that only its instances with a ``LoaderJob`` have."""
+class _Attribute:
+    """A computed attribute for a class that is not ours. An instance's own value wins."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._get: Callable[[LoaderJob], Any] = attrgetter(name)
+    def __init__(self, get: Callable[[Any], Any]) -> None:
+        self._get = get
 
     def __get__(self, sampler: object, kind: type) -> Any:
-        if (found := LoaderJob.attached_to(sampler)) is None:
-            raise AttributeError(f"{kind.__name__!r} object has no attribute {self._name!r}")
-        return self._get(found)
+        return self._get(sampler)
+
+
+def _job_of(sampler: object) -> Job | None:
+    found = LoaderJob.attached_to(sampler)
+    return None if found is None else found.job
+
+
+def _close_of(sampler: object) -> Callable[[], None]:
+    if (found := LoaderJob.attached_to(sampler)) is None:
+        raise AttributeError("close")
+    return found.close
+
+
+def _inner_of(sampler: Any) -> Any:
+    """Shares all its state but has no ``sampler``, so that a loop that unwraps samplers ends."""
+    if LoaderJob.attached_to(sampler) is None or hasattr(sampler, "__del__"):
+        raise AttributeError("sampler")
+    inner = object.__new__(type(sampler))
+    inner.__dict__ = sampler.__dict__
+    return inner
 
 
 class PrefetchSampler(Sampler[Any]):
@@ -77,8 +93,7 @@ class PrefetchSampler(Sampler[Any]):
     @property
     def job(self) -> Job | None:
         """The job, from a loader's first epoch on. Its ``status()`` is that of the present one."""
-        found = LoaderJob.attached_to(self)
-        return None if found is None else found.job
+        return _job_of(self)
 
     def close(self) -> None:
         """End the job. Another epoch would start a new one."""
@@ -87,12 +102,15 @@ class PrefetchSampler(Sampler[Any]):
 
 
 def _takes_attributes(sampler: object) -> bool:
-    if not hasattr(sampler, "__weakref__"):
+    # No framework looks for a list, a tensor or an array by its class.
+    if isinstance(sampler, list | tuple) or hasattr(sampler, "tolist"):
+        return False
+    if not (hasattr(sampler, "__weakref__") and hasattr(sampler, "__dict__")):
         return False
     with suppress(TypeError):
-        for name in ("job", "close"):
-            if not hasattr(type(sampler), name):
-                setattr(type(sampler), name, _JobAttribute(name))
+        for name, get in (("job", _job_of), ("close", _close_of), ("sampler", _inner_of)):
+            if not hasattr(sampler, name):
+                setattr(type(sampler), name, _Attribute(get))
         return True
     return False
 

@@ -5,7 +5,6 @@ import shutil
 import pytest
 
 from benchmarks.harness.damage import block_files
-from cacheproxy._daemon.engine.recovery import drop_vanished
 from cacheproxy._protocol.errors import StartupError
 from tests.faults.readers import cache, loaded, metric, outcome, post, put_many, wrong_among
 from tests.support.daemons import eventually
@@ -23,7 +22,7 @@ def refetched_bytes(daemon, bucket, bodies):
 
 
 @pytest.mark.parametrize("is_running", [True, False])
-def test_a_warm_up_fetches_the_files_that_were_found_deleted(bucket, daemon, is_running):
+def test_a_warm_up_fetches_the_files_that_were_deleted(bucket, daemon, is_running):
     bodies = put_many(bucket, 60)
     warm(daemon, bodies)
     loaded(daemon)
@@ -31,9 +30,7 @@ def test_a_warm_up_fetches_the_files_that_were_found_deleted(bucket, daemon, is_
         daemon.stop()
     for path in block_files(daemon.cache_dir)[::2]:
         path.unlink()
-    if is_running:
-        daemon.call(drop_vanished, daemon.engine.cache, bodies)
-    else:
+    if not is_running:
         daemon.start()
         loaded(daemon)
     bucket.reset_counts()

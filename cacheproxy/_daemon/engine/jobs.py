@@ -13,9 +13,10 @@ from cacheproxy._daemon.blocks import CachedObject
 from cacheproxy._daemon.engine.cache import Cache
 from cacheproxy._daemon.engine.manifest import Lease, Manifest
 from cacheproxy._daemon.engine.prefetch import Prefetcher
+from cacheproxy._daemon.engine.recovery import drop_vanished
 from cacheproxy._daemon.engine.settings import EngineSettings
 from cacheproxy._daemon.engine.status import JobStatus, ManifestStatus
-from cacheproxy._daemon.objects import Entry
+from cacheproxy._daemon.objects import Entry, url_of
 from cacheproxy._daemon.policy import window
 from cacheproxy._daemon.policy.eviction import DESERTED_AFTER_S, Need
 from cacheproxy._daemon.policy.plan import Expected, Job, Plan
@@ -168,6 +169,10 @@ class Jobs:
                 log.info("the job %s has expired", shown(name))
                 self.close_job(name)
 
+    def expects(self, url: str) -> bool:
+        """Whether a client's manifest names the object."""
+        return any(plan.names(url) and not plan.job.speculative for plan in self._by_plan)
+
     def entry_of(self, expected: Expected) -> Entry | None:
         plan = expected.plan
         if not plan.live or expected.position < plan.cursor.base:
@@ -274,6 +279,8 @@ class Jobs:
 
     async def _append_page(self, lease: Lease, manifest: Manifest, page: list[Entry]) -> None:
         job, plan = lease.job, manifest.plan
+        if plan.warm:
+            await drop_vanished(self._cache, map(url_of, page))
         if not plan.live or plan.offset + plan.cursor.total != job.end or job.plans[-1] is not plan:
             raise ConflictError(
                 "only a job's latest manifest can be extended: post the entries as a new one"

@@ -68,6 +68,7 @@ def _native(store: str) -> list[Route]:
         Route("http", "GET", f"/v1/checksums?url={source}"),
         Route("http", "POST", "/v1/manifests", f'{{"urls": ["{source}"]}}'),
         Route("http", "POST", "/v1/manifests/m/urls", f'{{"urls": ["{source}"]}}'),
+        Route("http", "GET", f"/v1/expected?url={source}"),
         Route("http", "GET", f"/v1/writable?url={target}"),
         Route("http", "POST", "/v1/uploads", f'{{"url": "{target}"}}'),
         Route("http", "PUT", f"/v1/uploads/UPLOAD?url={target}&part=1&offset=0", "new"),

@@ -136,9 +136,9 @@ def test_prefetch_sampler_gives_the_sampler_itself_with_a_job(urls, posted, daem
     dataset = ObjectDataset(urls, int)
     plain, sampler = (data.DistributedSampler(range(40), 2, 0) for _ in "12")
     assert PrefetchSampler(sampler, dataset) is sampler
-    assert (sampler.job, hasattr(plain, "job")) == (None, False)
+    assert (sampler.job, plain.job, hasattr(sampler.sampler, "sampler")) == (None, None, False)
     for epoch, loader_class in enumerate([data.DataLoader, DataLoader]):
-        sampler.set_epoch(epoch)
+        sampler.sampler.set_epoch(epoch)
         plain.set_epoch(epoch)
         loader = loader_class(dataset, 4, sampler=sampler)
         assert torch.cat(list(loader)).tolist() == list(plain)
@@ -216,6 +216,36 @@ def test_a_wrapper_may_ask_a_split_for_its_urls(urls, posted):
     assert posted == [train.indices]
 
 
+def test_a_sampler_that_serves_two_datasets_or_lies_within_another_is_followed(urls, posted):
+    class Pairs:
+        def __init__(self, base):
+            self.base = base
+
+        def __iter__(self):
+            return ({index} for index in self.base)
+
+    low, high = ObjectDataset(urls[:3], int), ObjectDataset(urls[20:23], int)
+    sampler = PrefetchSampler(PrefetchSampler(data.SequentialSampler(low), low), high)
+    assert torch.cat(list(data.DataLoader(low, batch_sampler=Pairs(sampler)))).tolist() == [0, 1, 2]
+    assert (posted, sampler.job.status().total) == ([[0, 1, 2]], 3)
+    assert PrefetchSampler(torch.arange(3), low).job is None
+    assert not hasattr(torch.Tensor, "job")
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_an_index_may_be_a_tuple(urls, posted, batch_size):
+    class Scaled(ObjectDataset):
+        def __getitem__(self, index):
+            return index[1] * int(self._reader.read(urls[index[0]]))
+
+        def sample_urls(self, index):
+            return super().sample_urls(index[0])
+
+    loader = data.DataLoader(Scaled(urls), batch_size, sampler=[(7, 2), (3, 10)])
+    assert [n for it in loader for n in torch.as_tensor(it).view(-1).tolist()] == [14, 30]
+    assert posted == [[7, 3]]
+
+
 def test_a_dataset_that_names_no_objects():
     assert [it.tolist() for it in DataLoader(range(3), batch_size=2)] == [[0, 1], [2]]
     with pytest.raises(InvalidRequestError, match="sample_urls"):
@@ -229,6 +259,7 @@ def test_prefetch_resumes_after_the_daemon_restarts(bucket, daemon, client, urls
     daemon.restart()
     client.evict("s3://data/")
     assert [next(batches).tolist() for _ in range(2)] == [[2, 3], [4, 5]]
+    assert [job["job"] for job in daemon.status()["jobs"]] == [loader.job.name]
     assert loader.job.wait().ready == 40
     assert bucket.count("get", "n/39") >= 1
     assert torch.cat(list(batches)).tolist() == list(range(6, 40))

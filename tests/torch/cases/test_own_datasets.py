@@ -1,6 +1,7 @@
 """Datasets that read through the client or fsspec themselves."""
 
 import contextlib
+import copy
 import random
 import sqlite3
 import subprocess
@@ -79,7 +80,7 @@ def test_sample_urls_may_use_fsspec_s_spelling_and_the_dataset_s_own_daemon(
             return int(self.files.cat_file(self.sample_urls(index)))
 
         def sample_urls(self, index):
-            return f"cacheproxy://s3/data/n/{index}"
+            return f"{'cacheproxy://' * (index % 2)}s3/data/n/{index}"
 
     other = start_daemon()
     loader = DataLoader(Named(other.url), 4, shuffle=True, num_workers=1)
@@ -192,6 +193,39 @@ def test_indexing_with_no_loader_warns_once_but_not_for_a_few_looks(urls):
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize("cause", ["hidden", "half known", "wrong names", "no names", "copied"])
+def test_reads_that_no_manifest_names_get_one_warning_whatever_the_cause(urls, client, cause):
+    class Named(Own):
+        def sample_urls(self, index):
+            return urls[0] if cause == "wrong names" else {}[index]
+
+    def load(index):
+        return int(client.read(urls[1 + index % 39]))
+
+    ours = ObjectDataset(urls, int)
+    earlier = DataLoader(data.Subset(ours, [0]))
+    assert list(earlier) == [0]
+    if cause == "copied":
+        dataset = copy.copy(prefetched(Own(lambda index: int(client.read(urls[0])))))
+        dataset.load = load
+    else:
+        dataset = {
+            "hidden": Own(lambda index: ours[1 + index % 39]),
+            "half known": data.Subset(ours, [0]) + Own(load),
+        }.get(cause, Named(load))
+    with pytest.warns(NoManifestWarning, match="no manifest names") as caught:
+        assert all(len(shuffled(dataset)) == len(dataset) for _ in range(3))
+    assert len(caught) == 1
+
+
+def test_each_split_of_a_dictionary_is_marked(urls, client, posted):
+    table = datasets.Dataset.from_dict({"url": urls[:3]})
+    splits = datasets.DatasetDict(train=table).with_transform(
+        lambda rows: {"n": [int(client.read(url)) for url in rows["url"]]}
+    )
+    assert next(iter(DataLoader(prefetched(splits)["train"], 3)))["n"].tolist() == posted[0]
+
+
 def test_a_dataset_with_a_manifest_of_the_user_s_own_gets_no_warning(urls, client):
     with client.prefetch(urls, paced=True):
         assert len(shuffled(Own(lambda index: int(client.read(urls[index]))))) == 40
@@ -203,11 +237,11 @@ def test_a_dataset_with_no_cure_gets_one_warning_from_all_its_workers(urls, tmp_
         "import sys, torch, cacheproxy\n"
         "class Mine(torch.utils.data.Dataset):\n"
         "    def __len__(self): return 100\n"
-        "    def __getitem__(self, index): return cacheproxy.Client().read(sys.argv[1])\n"
+        "    def __getitem__(self, n): return cacheproxy.Client().read(sys.argv[1 + n % 40])\n"
         "loader = torch.utils.data.DataLoader(Mine(), 10, num_workers=2)\n"
         "print([len(list(loader)) for _ in range(3)])\n"
     )
-    ran = subprocess.run([sys.executable, script, urls[0]], capture_output=True, text=True)
+    ran = subprocess.run([sys.executable, script, *urls], capture_output=True, text=True)
     assert ran.stdout == "[10, 10, 10]\n", ran.stderr
     (warning,) = [line for line in ran.stderr.splitlines() if "NoManifestWarning" in line]
     assert all(word in warning for word in ("Mine", "sample_urls", "cacheproxy.torch.prefetched"))

@@ -19,7 +19,7 @@ from cacheproxy._daemon.server.native.listing import answer_listing
 from cacheproxy._daemon.server.native.locate import Locator
 from cacheproxy._daemon.server.native.manifests import Manifests
 from cacheproxy._daemon.server.native.page import page_routes
-from cacheproxy._daemon.server.native.requests import checked_job, read_fields
+from cacheproxy._daemon.server.native.requests import checked_job, query_of, read_fields
 from cacheproxy._daemon.server.native.status import daemon_status
 from cacheproxy._daemon.server.native.writes import NativeWrites
 from cacheproxy._daemon.server.objects import Objects
@@ -92,6 +92,7 @@ class NativeFront:
             },
             "/v1/manifests/<id>/urls": {"POST": manifests.extend},
             "/v1/jobs/<name>": {"POST": self._hold_job, "DELETE": self._close_job},
+            "/v1/expected": {"GET": self._expected},
             "/v1/evict": {"POST": self._evict},
             **self._writes.routes,
             **page_routes(context),
@@ -190,6 +191,11 @@ class NativeFront:
             connection_of(request).mark_dispensable()
             await ended.wait()
             return await reply.finish()
+
+    async def _expected(self, request: web.BaseRequest) -> dict[str, bool]:
+        url, engine = parse_url(query_of(request, "url").get("url", "")), self._context.engine
+        engine.access.check_read(url)
+        return {"expected": engine.jobs.expects(str(url))}
 
     async def _close_job(self, request: web.BaseRequest, name: str) -> web.Response:
         self._context.engine.jobs.close_job(name)
