@@ -5,7 +5,7 @@ import re
 from tests.faults.mechanisms import MECHANISMS, ROOT
 
 PROMISES = dict(
-    re.findall(r"^## (\d)\. (.*?)(?=^## )", (ROOT / "docs/guarantees.md").read_text(), re.M | re.S)
+    re.findall(r"^## (\d+)\. (.*?)(?=^## )", (ROOT / "docs/guarantees.md").read_text(), re.M | re.S)
 )
 
 
@@ -21,7 +21,8 @@ def test_each_test_that_the_page_names_exists():
 
 
 def test_each_promise_has_a_mechanism_whose_test_is_on_the_page():
-    assert {name[0] for name in MECHANISMS} == set(PROMISES) == set("12345678")
+    numbers = {name.split()[0] for name in MECHANISMS}
+    assert numbers == set(PROMISES) == set(map(str, range(1, 11)))
     assert {m["test"] for m in MECHANISMS.values()} <= named_in("".join(PROMISES.values()))
 
 

@@ -161,7 +161,7 @@ SECTIONS: dict[str, tuple[Setting, ...]] = {
     ),
     "Prefetching": (
         Setting("prefetch-requests", "prefetch_requests", values.COUNT,
-                "the most prefetches in flight"),
+                "the most prefetches in flight for each bucket"),
         Setting("prefetch-bandwidth", "prefetch_bytes_per_s", values.RATE,
                 "the most that prefetches fetch in a second, such as 200MB/s", "no limit"),
         Setting("prefetch-job-bytes", "prefetch_job_bytes", values.POSITIVE_SIZE,
