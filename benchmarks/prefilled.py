@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from awscrt.checksums import crc64nvme
 
-from cacheproxy._daemon.engine.ledger import Ledger
-from cacheproxy._daemon.objects import ObjectInfo
-from cacheproxy._daemon.origin.base import OriginSettings
-from cacheproxy._daemon.origin.open import endpoint_of
+from cacheproxy._daemon.cache.persistence import Ledger
+from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.origin.registry import endpoint_of
+from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._daemon.store.catalogue import Catalogue, Row, Summary, pack_info
 from cacheproxy._daemon.store.files import SHARDS, BlockFiles, StoredFile
 from cacheproxy._daemon.store.folder import Folder
@@ -70,10 +70,10 @@ class Prefilled(NamedTuple):
     def _write_catalogue(self) -> None:
         endpoints = {"s3": endpoint_of(OriginSettings(s3_endpoint=self.endpoint), "s3")}
         with self._catalogue() as catalogue:
-            ledger = Ledger(catalogue, endpoints, note_error=print)
+            persistence = Ledger(catalogue, endpoints, note_error=print)
             for first in range(0, self.count, _ROWS_A_BATCH):
                 numbers = range(first, min(self.count, first + _ROWS_A_BATCH))
-                catalogue.write((ledger.key_of(url_of(n)), _row(n)) for n in numbers)
+                catalogue.write((persistence.key_of(url_of(n)), _row(n)) for n in numbers)
         self.mark_stopped_cleanly()
 
     def _folder(self) -> Folder:

@@ -8,7 +8,7 @@ from math import inf
 
 from cacheproxy._daemon.blocks import Block, CachedObject
 from cacheproxy._daemon.policy import window
-from cacheproxy._daemon.policy.eviction import FILE_WEIGHT_BYTES, Need, Planner
+from cacheproxy._daemon.policy.eviction import FILE_WEIGHT_BYTES, EvictionPolicy, Priority
 from cacheproxy._daemon.policy.plan import Job
 
 Epochs = Sequence[Sequence[str]]
@@ -36,7 +36,7 @@ class Replay:
     """A cache whose fetches take no time."""
 
     def __init__(self, capacity: int) -> None:
-        self.planner = Planner()
+        self.eviction = EvictionPolicy()
         self.cached: dict[str, Block] = {}
         self.fetches = 0
         self.misses = 0
@@ -46,8 +46,8 @@ class Replay:
         self._entries: dict[tuple[Job, int], Sequence[str]] = {}
 
     def post(self, name: str, order: Sequence[str]) -> Job:
-        job = self.planner.jobs.get(name) or Job(name, self.now)
-        self.planner.open_job(job)
+        job = self.eviction.jobs.get(name) or Job(name, self.now)
+        self.eviction.open_job(job)
         plan = job.add_plan(warm=False)
         job.extend(len(order))
         job.note_sizes([OBJECT_BYTES])
@@ -61,26 +61,26 @@ class Replay:
         self.now += 1 / READS_PER_S
         if job is not None:
             self.prefetch(job)
-        expected = self.planner.expect(url, 0, job.name) if job else None
+        expected = self.eviction.expect(url, 0, job.name) if job else None
         if url not in self.cached:
             self.now += _LATENCY_S
             self.misses += 1
             self.fetches += 1
-            if self._make_room(Need()):
+            if self._make_room(Priority()):
                 self._add(url, job, prefetched=False)
         if job is not None and expected is not None:
             job.note_read(expected, OBJECT_BYTES, self.now, finished=True)
         if url in self.cached:
-            self.planner.note_read(self.cached[url], self.now, expected, to_end=True)
+            self.eviction.note_read(self.cached[url], self.now, expected, to_end=True)
 
     def prefetch(self, job: Job) -> None:
-        self.planner.tidy(self.now, self._capacity)
+        self.eviction.tidy(self.now, self._capacity)
         for plan in job.plans:
-            while (position := plan.cursor.next_to_visit()) is not None:
+            while (position := plan.cursor.next_due()) is not None:
                 has_room = len(self.cached) < self._capacity
-                jobs = len(self.planner.jobs)
+                jobs = len(self.eviction.jobs)
                 conditions = window.Conditions(self._capacity_bytes, has_room, jobs, _LATENCY_S)
-                need = window.need_for(plan, position, conditions)
+                need = window.priority_for(plan, position, conditions)
                 url = self._entries[job, plan.offset][position]
                 if need is None or not (url in self.cached or self._make_room(need)):
                     return
@@ -88,18 +88,18 @@ class Replay:
                     self.fetches += 1
                     self._add(url, job, prefetched=True)
                 self._claim(url, job, plan.offset + position)
-                plan.cursor.visit(position)
+                plan.cursor.schedule(position)
 
     def _claim(self, url: str, job: Job, position: int) -> None:
         if url in self.cached:
-            self.planner.claim([(position, url, self.cached[url].owner)], job, self.now)
+            self.eviction.claim([(position, url, self.cached[url].owner)], job, self.now)
 
-    def _make_room(self, need: Need) -> bool:
+    def _make_room(self, need: Priority) -> bool:
         if len(self.cached) < self._capacity:
             return True
-        victim = self.planner.victim(need, self._capacity_bytes, self.now)
+        victim = self.eviction.victim(need, self._capacity_bytes, self.now)
         if victim is not None:
-            self.planner.remove(victim)
+            self.eviction.remove(victim)
             victim.owner.remove(victim)
             del self.cached[victim.owner.url]
         return victim is not None
@@ -108,7 +108,7 @@ class Replay:
         cached = CachedObject(url, OBJECT_BYTES, b"", (), self.now, inf)
         block = self.cached[url] = Block(cached, 0, 0, OBJECT_BYTES, prefetched=prefetched)
         cached.add(block)
-        self.planner.add(block, self.now, job)
+        self.eviction.add(block, self.now, job)
 
 
 def planned_fetches(epochs: Epochs, capacity: int, *, whole_run: bool) -> int:

@@ -49,11 +49,11 @@ def run(args: argparse.Namespace) -> int:
         from cacheproxy._doctor.comparison import compare
         from cacheproxy._doctor.examination import Options, examine
         from cacheproxy._doctor.report import report
-        from cacheproxy._launch.wishes import Wishes
+        from cacheproxy._launch.requested import RequestedSettings
 
     options = Options(args.read_time, args.list_time, args.readers, args.objects)
     say = note if sys.stderr.isatty() else lambda _: None
-    examination = examine(urls, Wishes(args.proxy, args, os.environ), options, say)
+    examination = examine(urls, RequestedSettings(args.proxy, args, os.environ), options, say)
     comparison = compare(*examination.urls) if len(urls) == 2 else None
     if args.json:
         fields = {**msgspec.to_builtins(examination), "comparison": msgspec.to_builtins(comparison)}

@@ -41,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from cacheproxy._launch.ensure import ensure_daemon
-    from cacheproxy._launch.wishes import Wishes
+    from cacheproxy._launch.requested import RequestedSettings
 
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
         note(f"there is no command {shown(command[0])}: check its name and PATH")
         return _EXIT_NOT_FOUND
 
-    found = ensure_daemon(Wishes(args.proxy, args, os.environ))
+    found = ensure_daemon(RequestedSettings(args.proxy, args, os.environ))
     daemon = found.daemon
     environment = dict(os.environ)
     redirection = redirect_clients(

@@ -16,12 +16,10 @@ from cacheproxy import __version__
 from cacheproxy._daemon.config.table import Settings
 from cacheproxy._daemon.config.values import Address
 from cacheproxy._daemon.counters import Counters
-from cacheproxy._daemon.engine.advice import warn_of_bucket
-from cacheproxy._daemon.engine.engine import Engine
 from cacheproxy._daemon.metrics import register_metrics
-from cacheproxy._daemon.origin.base import OriginSettings
 from cacheproxy._daemon.origin.identity import identity_of
-from cacheproxy._daemon.origin.open import endpoint_of, open_origins
+from cacheproxy._daemon.origin.registry import endpoint_of, open_origins
+from cacheproxy._daemon.prefetch.advice import warn_of_bucket
 from cacheproxy._daemon.server.connections import Connections, connection_limit
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.gcs.front import GcsFront
@@ -33,6 +31,8 @@ from cacheproxy._daemon.server.monitor import MonitorFront
 from cacheproxy._daemon.server.native.front import NativeFront
 from cacheproxy._daemon.server.s3.front import S3Front
 from cacheproxy._daemon.server.signatures import check_bearer, check_signature
+from cacheproxy._daemon.service import CacheService
+from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._daemon.sockets import bind, url_of
 from cacheproxy._daemon.tls import Certificate
 from cacheproxy._protocol.urls import STORES
@@ -66,7 +66,7 @@ async def serving(
     """Serve until the context ends, then cut off what is left and save. See ``drain``."""
     async with AsyncExitStack() as stack:
         # Ports come first: a busy one fails before the folder is touched, and clients that
-        # connect while the engine starts wait in the backlog.
+        # connect while the service starts wait in the backlog.
         sockets = {
             port: stack.enter_context(bind(port.flag, address, settings.socket_mode))
             for port in PORTS
@@ -80,21 +80,21 @@ async def serving(
             tls = {port: certificate.context for port in tcp if port.check_token}
 
         own_ports = tuple(bound.getsockname()[1] for bound in tcp.values())
-        origin = replace(settings.engine.origin, own_ports=own_ports)
-        engine = Engine(
-            replace(settings.engine, origin=origin), Counters(), open_origins(origin), clock=clock
+        origin = replace(settings.service.origin, own_ports=own_ports)
+        service = CacheService(
+            replace(settings.service, origin=origin), Counters(), open_origins(origin), clock=clock
         )
-        await engine.start()
-        stack.push_async_callback(engine.close)
-        engine.jobs.on_latency.append(warn_of_bucket)
+        await service.start()
+        stack.push_async_callback(service.close)
+        service.jobs.on_latency.append(warn_of_bucket)
 
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         connections = Connections(connection_limit(descriptors))
         context = Context(
-            engine=engine,
+            service=service,
             connections=connections,
             guards=Guards(connections, token=settings.token),
-            history=History(engine.counters),
+            history=History(service.counters),
             registry=CollectorRegistry(),
             version=__version__,
             addresses={port.name: url_of(s, secure=port in tls) for port, s in sockets.items()},

@@ -10,7 +10,7 @@ from typing import Any, Self
 from msgspec import Struct
 
 from cacheproxy._daemon.compact import Pairs, compact, expand
-from cacheproxy._daemon.objects import ObjectInfo
+from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
 NOT_DUE = -1

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import msgpack
 
-from cacheproxy._daemon.objects import ObjectInfo
+from cacheproxy._daemon.model import ObjectInfo
 
 Pairs = tuple[tuple[str, str], ...]
 

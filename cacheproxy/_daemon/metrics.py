@@ -20,10 +20,10 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from cacheproxy._daemon.counters import BUCKET_BOUNDS_S, Counters, Durations, OriginCounters
-from cacheproxy._daemon.engine.status import JobStatus, Usage
 from cacheproxy._daemon.server.connections import Connections
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.guards import Guard
+from cacheproxy._daemon.status import JobStatus, Usage
 from cacheproxy._protocol.urls import STORES
 
 _OPERATIONS = ("get", "stat", "list", "write")
@@ -200,11 +200,11 @@ class _DaemonCollector(Collector):
         self._context = context
 
     def collect(self) -> Iterator[Metric]:
-        context, engine = self._context, self._context.engine
+        context, service = self._context, self._context.service
         scrape = Scrape(
-            engine.counters,
-            engine.usage(),
-            engine.jobs.statuses(),
+            service.counters,
+            service.usage(),
+            service.jobs.statuses(),
             context.connections,
             context.guards.refusals,
             context.version,

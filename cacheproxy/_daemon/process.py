@@ -53,7 +53,7 @@ async def _serve(settings: Settings) -> None:
 
 
 def _announce(context: Context, settings: Settings) -> None:
-    usage = context.engine.usage()
+    usage = context.service.usage()
     lines = [
         *(f"{_SERVES[name]} on {url}" for name, url in context.addresses.items()),
         f"caching in {usage.directory} on {usage.device}, up to {show_size(usage.capacity_bytes)}",

@@ -2,28 +2,30 @@
 
 from msgspec.structs import replace
 
-from cacheproxy._daemon.origin.base import OriginSettings
+from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._doctor.findings import Finding
+from cacheproxy._launch.requested import RequestedSettings
 from cacheproxy._launch.running import Running
-from cacheproxy._launch.wishes import Wishes
 from cacheproxy._protocol.access import ANONYMOUS, DEFAULT_ENDPOINTS
 from cacheproxy._protocol.errors import AccessDeniedError, CacheProxyError, CredentialsError
 from cacheproxy._protocol.urls import ObjectUrl
 
 
-def borrowed_origin(wishes: Wishes, daemon: Running | None, store: str) -> OriginSettings:
+def borrowed_origin(
+    requested: RequestedSettings, daemon: Running | None, store: str
+) -> OriginSettings:
     """The origin that was asked for. Where none was, the running daemon's."""
-    origin = wishes.origin(daemon)
+    origin = requested.origin(daemon)
     if daemon is None:
         return origin
-    asked, its_endpoint = wishes.endpoint(store, daemon), daemon.origin(store)
+    asked, its_endpoint = requested.endpoint(store, daemon), daemon.origin(store)
     if asked not in (None, its_endpoint):
         return origin
     if asked is None and its_endpoint != DEFAULT_ENDPOINTS[store]:
         origin = replace(
             origin, **{"s3_endpoint" if store == "s3" else "gcs_endpoint": its_endpoint}
         )
-    if daemon.identity(store) == ANONYMOUS and not wishes.wants_signing:
+    if daemon.identity(store) == ANONYMOUS and not requested.wants_signing:
         origin = replace(origin, anonymous=True)
     return origin
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import uvloop
 from msgspec import Struct
 
-from cacheproxy._daemon.origin.base import OriginSettings
 from cacheproxy._daemon.origin.identity import identity_of
-from cacheproxy._daemon.origin.open import endpoint_of, open_origins
+from cacheproxy._daemon.origin.registry import endpoint_of, open_origins
+from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._doctor.credentials import borrowed_origin, daemon_access, failure_finding
 from cacheproxy._doctor.estimates import Estimates, estimate
 from cacheproxy._doctor.findings import (
@@ -25,8 +25,8 @@ from cacheproxy._doctor.machine import Machine, examine_machine
 from cacheproxy._doctor.probe import Prober, Speeds
 from cacheproxy._doctor.region import region_of
 from cacheproxy._doctor.survey import Dataset, Survey, survey
+from cacheproxy._launch.requested import RequestedSettings
 from cacheproxy._launch.running import Running
-from cacheproxy._launch.wishes import Wishes
 from cacheproxy._protocol.errors import CacheProxyError
 from cacheproxy._protocol.urls import ObjectUrl
 
@@ -62,38 +62,45 @@ class Examination(Struct, kw_only=True):
 
 
 def examine(
-    urls: Sequence[ObjectUrl], wishes: Wishes, options: Options, say: Callable[[str], None]
+    urls: Sequence[ObjectUrl],
+    requested: RequestedSettings,
+    options: Options,
+    say: Callable[[str], None],
 ) -> Examination:
     # What the origins would log, the report says.
     logging.getLogger("cacheproxy._daemon.origin.lookup").addHandler(logging.NullHandler())
     # The origins read the process's variables, and must not find those that lead to a daemon.
-    for name in os.environ.keys() - wishes.environment.keys():
+    for name in os.environ.keys() - requested.environment.keys():
         del os.environ[name]
-    daemon = wishes.find_daemon()
+    daemon = requested.find_daemon()
     say("measuring this machine")
     machine = examine_machine(
-        wishes.settings.engine,
+        requested.settings.service,
         daemon,
-        its_cache=not {"--cache-dir", "--cache-size"} & {*wishes.unchecked_flags()},
+        its_cache=not {"--cache-dir", "--cache-size"} & {*requested.unchecked_flags()},
         watch_s=min(1.0, options.read_s / 2),
     )
     diagnoses = []
     for url in urls:
         say(f"measuring {url}")
-        diagnoses.append(_diagnose(url, wishes, daemon, machine, options))
+        diagnoses.append(_diagnose(url, requested, daemon, machine, options))
     return Examination(machine=machine, findings=[*machine_findings(machine)], urls=diagnoses)
 
 
 def _diagnose(
-    url: ObjectUrl, wishes: Wishes, daemon: Running | None, machine: Machine, options: Options
+    url: ObjectUrl,
+    requested: RequestedSettings,
+    daemon: Running | None,
+    machine: Machine,
+    options: Options,
 ) -> Diagnosis:
-    origin = borrowed_origin(wishes, daemon, url.store)
+    origin = borrowed_origin(requested, daemon, url.store)
     found = Diagnosis(
         url=str(url),
         endpoint=endpoint_of(origin, url.store),
         identity=identity_of(origin, url.store),
     )
-    timeout_s = wishes.settings.engine.first_byte_timeout_s
+    timeout_s = requested.settings.service.first_byte_timeout_s
     try:
         listed, found.region, found.speeds = uvloop.run(_measure(url, origin, options, timeout_s))
     except CacheProxyError as error:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from cacheproxy._daemon.engine.advice import FAR_LATENCY_S
 from cacheproxy._daemon.origin.storage_classes import ARCHIVED, COLD_PRICES
+from cacheproxy._daemon.prefetch.advice import FAR_LATENCY_S
 from cacheproxy._doctor.estimates import Estimates
 from cacheproxy._doctor.machine import Machine
 from cacheproxy._doctor.probe import THROTTLED_SHARE, Speeds

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from cacheproxy._daemon.engine.settings import EngineSettings
+from cacheproxy._daemon.settings import ServiceSettings
 from cacheproxy._doctor.devices import IdleSsd, idle_ssd_beside
 from cacheproxy._doctor.disk import DiskSpeed, measure_disk, nearest_existing
 from cacheproxy._launch.activity import Activity, activity_between
@@ -27,7 +27,7 @@ class Machine(Struct, kw_only=True):
 
 
 def examine_machine(
-    settings: EngineSettings, daemon: Running | None, *, its_cache: bool, watch_s: float
+    settings: ServiceSettings, daemon: Running | None, *, its_cache: bool, watch_s: float
 ) -> Machine:
     """``its_cache`` says to judge the daemon's cache, not the one that ``settings`` describe."""
     activity = None

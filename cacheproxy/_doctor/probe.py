@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from cacheproxy._daemon.objects import ListedObject
+from cacheproxy._daemon.model import ListedObject
 from cacheproxy._daemon.origin.base import Origin
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import CacheProxyError, OriginThrottledError, OriginTimeoutError

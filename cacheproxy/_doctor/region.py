@@ -4,10 +4,10 @@ import asyncio
 import json
 
 from cacheproxy._daemon.origin.base import Origin
-from cacheproxy._daemon.origin.gcs import GcsOrigin
+from cacheproxy._daemon.origin.gcs.origin import GcsOrigin
 from cacheproxy._daemon.origin.pool import read_whole
 from cacheproxy._daemon.origin.refusals import Refusal
-from cacheproxy._daemon.origin.s3 import S3Origin
+from cacheproxy._daemon.origin.s3.origin import S3Origin
 from cacheproxy._protocol.errors import CacheProxyError
 from cacheproxy._protocol.urls import ObjectUrl
 

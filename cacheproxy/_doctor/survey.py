@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from cacheproxy._daemon.engine.patterns import Listed
-from cacheproxy._daemon.objects import ListedObject, ListPage
+from cacheproxy._daemon.model import ListedObject, ListPage
 from cacheproxy._daemon.origin.base import Origin
+from cacheproxy._daemon.origin.patterns import Listed
 from cacheproxy._daemon.origin.storage_classes import ARCHIVED, storage_class_of
 from cacheproxy._protocol.errors import (
     AccessDeniedError,

@@ -37,11 +37,11 @@ def start(url: str | None = None, *, set_environment: bool = True, **settings: V
     """
     with needing_libraries("cacheproxy.start()", "use Client()"):
         from cacheproxy._launch.ensure import ensure_daemon
-        from cacheproxy._launch.wishes import Wishes, flags_from_keywords
+        from cacheproxy._launch.requested import RequestedSettings, flags_from_keywords
 
     with _one_at_a_time:
-        wishes = Wishes(url, flags_from_keywords(settings), os.environ)
-        found = ensure_daemon(wishes)
+        requested = RequestedSettings(url, flags_from_keywords(settings), os.environ)
+        found = ensure_daemon(requested)
         redirection = (
             redirect_clients(found.daemon, os.environ) if set_environment else Redirection()
         )

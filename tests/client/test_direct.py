@@ -135,7 +135,7 @@ def test_a_stream_that_waits_for_the_origin_is_counted_as_waiting(daemon, bucket
     url, body = put("a", 10)
     with bucket.hold(op="get") as gate, Client(daemon.url) as client, ThreadPoolExecutor() as pool:
         read = pool.submit(stream, client, [url])
-        eventually(lambda: daemon.engine.counters.blocked.waiting)
+        eventually(lambda: daemon.service.counters.blocked.waiting)
         gate.release()
         assert read.result() == [body]
     counted = daemon.metrics().reads()
@@ -191,7 +191,7 @@ def test_only_a_file_that_was_just_filled_is_located_without_a_second_checksum(
 ):
     clock = SimpleNamespace(now=time.time())
     daemon = start_daemon("--immutable=s3://data/", clock=lambda: clock.now)
-    bodies, files, seen = dataset(20), daemon.engine.cache.disk.files, []
+    bodies, files, seen = dataset(20), daemon.service.cache.volume.files, []
     read_small = files.read_small
     monkeypatch.setattr(files, "read_small", lambda *it: seen.append(it) or read_small(*it))
     with Client(daemon.url) as client:
@@ -228,7 +228,7 @@ def test_direct_reads_keep_an_object_from_eviction(client, daemon, cached):
     client.read_many(urls[10:])
     client.read_many(urls[:10])
     client.close()
-    order = daemon.call(lambda: [b.owner.url for b in daemon.engine.cache.planner.by_recency()])
+    order = daemon.call(lambda: [b.owner.url for b in daemon.service.cache.eviction.by_recency()])
     assert order == urls[10:] + urls[:10]
 
 
@@ -274,7 +274,7 @@ def test_files_harmed_before_their_first_read_give_no_wrong_byte(
         damage(path, "the last bit")
     if restart:
         daemon.restart()
-        daemon.call(daemon.engine.recovery.loaded.wait)
+        daemon.call(daemon.service.recovery.loaded.wait)
     assert way(client, bodies) == list(bodies.values())
     assert daemon.metrics().total("cacheproxy_damaged_blocks_total") == 10
 
@@ -342,7 +342,7 @@ def test_stale_and_forbidden_objects_are_not_located(start_daemon, bucket, datas
         assert client.read_many(urls, fresh=True)[0] == newer
 
         daemon.restart("--allow=s3://data/other/")
-        daemon.call(daemon.engine.recovery.loaded.wait)
+        daemon.call(daemon.service.recovery.loaded.wait)
         assert not located()
         with pytest.raises(AccessDeniedError):
             client.read_many(urls)
@@ -355,7 +355,7 @@ def test_a_client_that_cannot_see_the_files_soon_stops_asking(
 ):
     bodies = cached()
     (tmp_path / "another cache").mkdir()
-    daemon.engine.blocks_folder = tmp_path / folder
+    daemon.service.blocks_folder = tmp_path / folder
     for _ in range(10):
         assert way(relayed, bodies) == list(bodies.values())
     relayed.status()
@@ -363,7 +363,7 @@ def test_a_client_that_cannot_see_the_files_soon_stops_asking(
     assert relay.count("POST /v1/locate") <= most_locates
 
     daemon.restart()
-    daemon.call(daemon.engine.recovery.loaded.wait)
+    daemon.call(daemon.service.recovery.loaded.wait)
     relayed.status()
     relay.requests.clear()
     assert way(relayed, bodies) == list(bodies.values())

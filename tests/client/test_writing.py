@@ -75,7 +75,7 @@ def test_a_block_that_raises_stores_nothing(bucket, writer, writable, url, mode,
     bucket.put("w/a", b"old")
     with pytest.raises(KeyboardInterrupt):
         save()
-    assert writable.engine.cache.space.used_bytes == 0
+    assert writable.service.cache.space.used_bytes == 0
     assert (stored(bucket), writer.list(url[:-1])) == (b"old", [url])
     assert any(call.method == "DELETE" for call in bucket.log) == (data is NOISE)
 
@@ -209,9 +209,9 @@ def test_real_servers_take_the_writes(request, start_daemon, name):
         for body in (b"", b"small", NOISE):
             url = f"{folder}a+b c/{len(body)}"
             client.write(url, body, overwrite=False)
-            fetched = daemon.engine.counters.origins[server.store].fetched_bytes
+            fetched = daemon.service.counters.origins[server.store].fetched_bytes
             assert client.read(url) == body
-            assert daemon.engine.counters.origins[server.store].fetched_bytes == fetched
+            assert daemon.service.counters.origins[server.store].fetched_bytes == fetched
             client.evict(url)
             assert client.read(url) == body
             client.delete(url)

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from cacheproxy._daemon.blocks import CachedObject
 from cacheproxy._daemon.compact import compact
-from cacheproxy._daemon.objects import ObjectInfo
+from cacheproxy._daemon.model import ObjectInfo
 
 tags = st.sampled_from(["", '"a"', "17", f'"{"0a" * 16}"', f'"{"0A" * 16}"', f'"{"0a" * 16}-2"'])
 names = st.sampled_from(["content-type", "x-amz-meta-a", "x-amz-storage-class", "expires"])

@@ -66,7 +66,7 @@ def test_a_pods_ports_probes_and_volume_are_the_daemons(kind, tmp_path):
     probes = [value["httpGet"] for name, value in container.items() if name.endswith("Probe")]
     assert {probe["port"] for probe in probes} == {"metrics"}
     assert {probe["path"] for probe in probes} == NativeFront.probes
-    assert {"name": "cache", "mountPath": str(settings.engine.cache_dir)} in container[
+    assert {"name": "cache", "mountPath": str(settings.service.cache_dir)} in container[
         "volumeMounts"
     ]
 
@@ -77,7 +77,7 @@ def test_the_sidecar_is_native_and_stays_within_its_volume(tmp_path):
     assert container in pod["initContainers"]
     assert container["restartPolicy"] == "Always"
     limit = settings_from(f"--cache-size={pod['volumes'][0]['emptyDir']['sizeLimit']}")
-    assert settings.engine.cache_bytes < limit.engine.cache_bytes
+    assert settings.service.cache_bytes < limit.service.cache_bytes
 
 
 def test_the_daemonset_answers_to_its_services_names(tmp_path):

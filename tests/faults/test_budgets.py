@@ -98,7 +98,7 @@ def test_eviction_under_a_paused_reader_spoils_nothing(bucket, start_daemon):
 def test_fills_wait_for_memory_rather_than_take_more(bucket, start_daemon):
     daemon, bodies = start_daemon("--fill-memory=16MiB"), put_many(bucket, 24, 3 * 2**20)
     bucket.behaviour.connection_bytes_per_s = 50e6
-    with sampling(lambda: daemon.call(daemon.engine.usage).fill_memory_bytes) as held:
+    with sampling(lambda: daemon.call(daemon.service.usage).fill_memory_bytes) as held:
         assert not wrong_among(daemon, bodies, readers=24)
     assert 0 < max(held) <= 16 * 2**20
 

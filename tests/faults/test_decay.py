@@ -246,5 +246,5 @@ def test_without_rwf_nowait_a_small_hit_needs_no_thread_if_it_is_in_memory(
     monkeypatch.setattr(nowait, "os", SimpleNamespace(**{**vars(os), "preadv": as_on_tmpfs}))
     if not is_in_memory:
         decay(daemon)
-    assert (daemon.call(daemon.engine.read_now, url, None) is not None) == is_in_memory
+    assert (daemon.call(daemon.service.read_now, url, None) is not None) == is_in_memory
     assert reads_right()

@@ -74,12 +74,12 @@ def test_one_file_that_cannot_be_deleted_does_not_end_caching(bucket, daemon):
     path.mkdir()
     daemon.request("POST", "/v1/evict", {"prefix": "s3://data/"})
     for _ in range(3):
-        daemon.call(daemon.engine.keep_house)
-        daemon.call(daemon.engine.cache.settle)
+        daemon.call(daemon.service.keep_house)
+        daemon.call(daemon.service.cache.settle)
     assert metric(daemon, "disk_errors_total") == 1, "each error makes the disk rest"
     caches_again(daemon, bucket)
     path.rmdir()
-    daemon.call(daemon.engine.keep_house)
+    daemon.call(daemon.service.keep_house)
 
 
 def test_a_shortage_of_descriptors_fails_no_read(bucket, daemon, disk):
@@ -126,7 +126,7 @@ def test_a_catalogue_that_cannot_be_written_fails_no_read_and_catches_up(
         patch.setattr(Catalogue, "write", full)
         cache(daemon, bodies)
         eventually(
-            lambda: daemon.call(daemon.engine.keep_house) or metric(daemon, "disk_errors_total")
+            lambda: daemon.call(daemon.service.keep_house) or metric(daemon, "disk_errors_total")
         )
         assert not wrong_among(daemon, bodies)
     daemon.restart()
@@ -136,8 +136,8 @@ def test_a_catalogue_that_cannot_be_written_fails_no_read_and_catches_up(
 
 
 def test_writes_that_hang_hold_up_no_reader(bucket, start_daemon, disk, monkeypatch):
-    monkeypatch.setattr("cacheproxy._daemon.engine.fills._MEMORY_PATIENCE_S", 0.3)
-    monkeypatch.setattr("cacheproxy._daemon.store.disk._STALLED_AFTER_S", 0.3)
+    monkeypatch.setattr("cacheproxy._daemon.fill.fetcher._MEMORY_PATIENCE_S", 0.3)
+    monkeypatch.setattr("cacheproxy._daemon.store.volume._STALLED_AFTER_S", 0.3)
     daemon, warm = start_daemon("--fill-memory=16MiB"), put_many(bucket, 3)
     cache(daemon, warm)
     disk.hold(WRITES)
@@ -164,7 +164,7 @@ def test_a_read_that_hangs_on_the_disk_holds_up_no_other(bucket, daemon, disk):
 def test_a_read_that_hangs_on_the_disk_goes_to_the_origin(bucket, daemon, disk, monkeypatch):
     warm = put_many(bucket, 20) | put_many(bucket, 1, 2**20, prefix="large/")
     cache(daemon, warm)
-    monkeypatch.setattr("cacheproxy._daemon.store.disk._READ_PATIENCE_S", 0.02)
+    monkeypatch.setattr("cacheproxy._daemon.store.volume._READ_PATIENCE_S", 0.02)
     disk.hold(READS)
     assert not wrong_among(daemon, warm)
     assert (metric(daemon, "disk_healthy"), metric(daemon, "cache_blocks")) == (0, len(warm))
@@ -181,11 +181,11 @@ def test_the_floor_of_free_space_is_left_to_the_disks_other_users(
     with monkeypatch.context() as patch:
         patch.setattr(Folder, "room", lambda self: room(self)._replace(free_bytes=10**6))
         eventually(
-            lambda: daemon.call(daemon.engine.keep_house) or not block_files(daemon.cache_dir)
+            lambda: daemon.call(daemon.service.keep_house) or not block_files(daemon.cache_dir)
         )
         cache(daemon, bodies)
         assert not block_files(daemon.cache_dir)
-    daemon.call(daemon.engine.keep_house)
+    daemon.call(daemon.service.keep_house)
     caches_again(daemon, bucket)
 
 
@@ -231,7 +231,7 @@ def test_a_strangers_files_outlast_eviction_and_recovery(bucket, start_daemon, t
 def test_idle_jobs_expire_while_the_measuring_of_the_disk_hangs(
     bucket, start_daemon, clock, monkeypatch
 ):
-    monkeypatch.setattr("cacheproxy._daemon.engine.engine._TICK_S", 0.01)
+    monkeypatch.setattr("cacheproxy._daemon.service._TICK_S", 0.01)
     daemon, room = start_daemon(clock=clock), Folder.room
     hangs, is_well = threading.Event(), threading.Event()
     loaded(daemon)

@@ -8,9 +8,9 @@ import pytest
 from aiohttp import StreamReader
 
 from cacheproxy import Client
-from cacheproxy._daemon.engine import fills
-from cacheproxy._daemon.engine.engine import Engine
-from cacheproxy._daemon.engine.transfer import Transfer
+from cacheproxy._daemon.fill import fetcher
+from cacheproxy._daemon.origin.transfer import Transfer
+from cacheproxy._daemon.service import CacheService
 from tests.faults.readers import attempt, is_retryable, outcome, post, put_many, read, wrong_among
 from tests.support.daemons import eventually
 
@@ -24,7 +24,7 @@ def no_hedges(monkeypatch):
 
 def test_a_batch_larger_than_the_memory_fetches_each_object_once(bucket, start_daemon, monkeypatch):
     # The last of them wait longer than a reader would for memory that stands still.
-    monkeypatch.setattr(fills, "_MEMORY_PATIENCE_S", 0.5)
+    monkeypatch.setattr(fetcher, "_MEMORY_PATIENCE_S", 0.5)
     daemon, bodies = start_daemon("--fill-memory=2MiB"), put_many(bucket, 40, 500_000)
     bucket.behaviour.total_bytes_per_s = 12e6
     with Client(daemon.url) as client:
@@ -34,7 +34,7 @@ def test_a_batch_larger_than_the_memory_fetches_each_object_once(bucket, start_d
 
 def test_a_blocked_reader_gets_memory_before_what_a_batch_has_opened_ahead(bucket, start_daemon):
     daemon, batch = start_daemon("--fill-memory=1MiB"), put_many(bucket, 6, 600_000)
-    single, memory = put_many(bucket, 1, MIB, prefix="single/"), daemon.engine.memory
+    single, memory = put_many(bucket, 1, MIB, prefix="single/"), daemon.service.memory
     assert daemon.call(memory.try_take, MIB)
     with ThreadPoolExecutor() as threads, Client(daemon.url) as client, ExitStack() as gates:
         for url in list(batch)[1:]:
@@ -42,7 +42,7 @@ def test_a_blocked_reader_gets_memory_before_what_a_batch_has_opened_ahead(bucke
         many = threads.submit(client.read_many, list(batch))
         eventually(lambda: memory.waiting == 6)
         one = threads.submit(wrong_among, daemon, single)
-        eventually(lambda: memory.waiting == 7 and daemon.engine.counters.blocked.waiting == 2)
+        eventually(lambda: memory.waiting == 7 and daemon.service.counters.blocked.waiting == 2)
         daemon.call(memory.give_back, MIB)
         assert not one.result()
         gates.close()
@@ -51,15 +51,15 @@ def test_a_blocked_reader_gets_memory_before_what_a_batch_has_opened_ahead(bucke
 
 
 def test_a_reader_goes_around_memory_that_stands_still(bucket, start_daemon, monkeypatch):
-    monkeypatch.setattr(fills, "_MEMORY_PATIENCE_S", 0.01)
+    monkeypatch.setattr(fetcher, "_MEMORY_PATIENCE_S", 0.01)
     daemon = start_daemon("--fill-memory=1MiB")
-    assert daemon.call(daemon.engine.memory.try_take, MIB)
+    assert daemon.call(daemon.service.memory.try_take, MIB)
     assert not wrong_among(daemon, put_many(bucket, 1))
-    daemon.call(daemon.engine.memory.give_back, MIB)
+    daemon.call(daemon.service.memory.give_back, MIB)
 
 
 def test_a_block_larger_than_the_memory_is_streamed_at_once(bucket, start_daemon, monkeypatch):
-    monkeypatch.setattr(fills, "_MEMORY_PATIENCE_S", 3600)
+    monkeypatch.setattr(fetcher, "_MEMORY_PATIENCE_S", 3600)
     daemon = start_daemon("--fill-memory=2MB", "--read-deadline=1h")
     bodies = put_many(bucket, 1, 3 * 10**6)
     assert not wrong_among(daemon, bodies)
@@ -78,12 +78,12 @@ def test_a_fill_that_the_system_refuses_memory_becomes_a_plain_stream(bucket, da
     def refuse(size):
         raise MemoryError
 
-    monkeypatch.setattr(fills, "bytearray", refuse, raising=False)
+    monkeypatch.setattr(fetcher, "bytearray", refuse, raising=False)
     assert not wrong_among(daemon, put_many(bucket, 2, 5 * MIB))
 
 
 @pytest.mark.parametrize("shortage", [MemoryError(), RuntimeError("can't start new thread")])
-@pytest.mark.parametrize("step", [(Engine, "open"), (Transfer, "begin"), (Transfer, "read")])
+@pytest.mark.parametrize("step", [(CacheService, "open"), (Transfer, "begin"), (Transfer, "read")])
 def test_any_other_lack_of_memory_is_a_retryable_503(bucket, daemon, monkeypatch, step, shortage):
     async def refuse(*arguments, **options):
         raise shortage
@@ -113,18 +113,18 @@ def test_a_body_that_lack_of_memory_breaks_off_is_resumed(bucket, daemon, monkey
 
 
 def test_fewer_fills_run_at_once_after_the_system_refuses_memory(bucket, daemon, monkeypatch):
-    memory, bodies = daemon.engine.memory, put_many(bucket, 8, 3 * MIB)
+    memory, bodies = daemon.service.memory, put_many(bucket, 8, 3 * MIB)
 
     def allocate(size):
         if memory.used_bytes > 7 * MIB:
             raise MemoryError
         return bytearray(size)
 
-    monkeypatch.setattr(fills, "bytearray", allocate, raising=False)
+    monkeypatch.setattr(fetcher, "bytearray", allocate, raising=False)
     with ThreadPoolExecutor(1) as thread, bucket.hold(op="get", after_bytes=1000) as gate:
         wrong = thread.submit(wrong_among, daemon, bodies, readers=8)
         eventually(lambda: memory.waiting)
         gate.release()
         assert not wrong.result()
     daemon.settle()
-    assert daemon.engine.usage().objects == len(bodies)
+    assert daemon.service.usage().objects == len(bodies)

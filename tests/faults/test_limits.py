@@ -81,7 +81,7 @@ def test_a_job_too_many_is_refused_until_another_ends(bucket, daemon):
 
 
 def test_a_manifest_too_many_is_refused(bucket, daemon, monkeypatch):
-    monkeypatch.setattr("cacheproxy._daemon.engine.jobs.MAX_MANIFESTS_PER_JOB", 5)
+    monkeypatch.setattr("cacheproxy._daemon.prefetch.jobs.MAX_MANIFESTS_PER_JOB", 5)
     bodies = put_many(bucket, 1)
     for _ in range(5):
         post(daemon, bodies, job="eager")
@@ -91,7 +91,7 @@ def test_a_manifest_too_many_is_refused(bucket, daemon, monkeypatch):
 
 
 def test_entries_past_the_limit_are_refused_until_some_are_read(bucket, daemon, monkeypatch):
-    monkeypatch.setattr("cacheproxy._daemon.engine.jobs.MAX_PENDING_ENTRIES", 30)
+    monkeypatch.setattr("cacheproxy._daemon.prefetch.jobs.MAX_PENDING_ENTRIES", 30)
     bodies = put_many(bucket, 20)
     manifest, part = post(daemon, bodies), {"urls": list(bodies), "at": 20}
     for path, body in [("", {"urls": list(bodies)}), (f"/{manifest}/urls", part)]:

@@ -163,11 +163,11 @@ class Model(RuleBasedStateMachine):
         self.jobs.setdefault(job, self.clock())
         post(self.daemon, order, job=job, warm=warm)
 
-    @precondition(lambda self: self.daemon.engine.workers.count)
+    @precondition(lambda self: self.daemon.service.workers.count)
     @rule(order=st.lists(urls, min_size=1, unique=True))
     def prefetch_through_a_worker(self, order):
         """Workers take only unknown objects, of a job that knows the usual size."""
-        eventually(lambda: self.daemon.call(self.daemon.engine.workers.can_take_orders))
+        eventually(lambda: self.daemon.call(self.daemon.service.workers.can_take_orders))
         self.heal()
         self.bucket.put("usual", Synthetic(300_000))
         self.jobs.setdefault("w", self.clock())
@@ -185,7 +185,7 @@ class Model(RuleBasedStateMachine):
     @rule(share=st.sampled_from([0.6, 1.1]), then=st.lists(urls, unique=True))
     def wait(self, share, then):
         self.clock.advance(share * TTL_S)
-        self.daemon.call(self.daemon.engine.keep_house)
+        self.daemon.call(self.daemon.service.keep_house)
         for url in then:
             self.read(url, None, False)
 
@@ -214,7 +214,7 @@ class Model(RuleBasedStateMachine):
     def heal(self):
         self.bucket.clear_faults()
         self.disk.heal()
-        self.daemon.call(self.daemon.engine.keep_house)
+        self.daemon.call(self.daemon.service.keep_house)
 
     def learn(self, url):
         del self.allowed[url][:-1]

@@ -34,7 +34,7 @@ BODY = noise(200_000)
 
 
 def test_a_connection_that_never_opens_is_tried_again(start_daemon, monkeypatch):
-    monkeypatch.setattr("cacheproxy._daemon.engine.requests.backoff_s", lambda *_: 0.001)
+    monkeypatch.setattr("cacheproxy._daemon.origin.client.backoff_s", lambda *_: 0.001)
     with socket.create_server(("127.0.0.1", 0), backlog=0) as deaf:
         host, port = deaf.getsockname()
         # With its one place taken, the listener ignores whoever comes next.
@@ -165,7 +165,7 @@ def test_past_the_deadline_every_kind_of_read_gets_a_retryable_error(bucket, sta
 
 
 def test_a_known_origin_is_tried_for_the_whole_deadline(bucket, daemon, monkeypatch):
-    monkeypatch.setattr("cacheproxy._daemon.engine.requests.backoff_s", lambda *_: 0.001)
+    monkeypatch.setattr("cacheproxy._daemon.origin.client.backoff_s", lambda *_: 0.001)
     cache(daemon, put_many(bucket, 1))
     bucket.put("k", BODY)
     bucket.inject(500, times=30)
@@ -179,7 +179,7 @@ def test_readers_that_fail_together_do_not_come_back_together(bucket, daemon, mo
         pauses_s.append(backoff_s(*arguments))
         return pauses_s[-1]
 
-    monkeypatch.setattr("cacheproxy._daemon.engine.requests.backoff_s", recorded)
+    monkeypatch.setattr("cacheproxy._daemon.origin.client.backoff_s", recorded)
     bodies = put_many(bucket, 10)
     for url in bodies:
         bucket.inject(503, key=url.removeprefix("s3://data/"), times=1)

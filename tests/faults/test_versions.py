@@ -58,7 +58,7 @@ def test_an_overwrite_before_a_resume_never_mixes(bucket, daemon, store, new_siz
     with bucket.hold(op="get", times=1, after_bytes=50_000) as gate:
         reader = Reader(daemon, url)
         gate.wait()
-        eventually(lambda: daemon.engine.counters.origins[store].fetched_bytes)
+        eventually(lambda: daemon.service.counters.origins[store].fetched_bytes)
         bucket.put("k", new, checksum=None)
     assert is_one_version(reader.finish(), old, new)
     assert not wrong_among(daemon, {url: new})

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from cacheproxy._daemon.objects import ObjectInfo
+from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.server.conditions import Conditions
 from cacheproxy._daemon.server.native.documents import Document, check_entries
 from cacheproxy._daemon.server.native.manifests import POST

@@ -71,7 +71,7 @@ def settings_from(*flags: str, environment: Mapping[str, str] | None = None):
 class Daemon:
     """A daemon with an event loop and a thread of its own, for sync and async tests alike.
 
-    ``engine`` and ``context`` belong to that thread: change them through ``call``.
+    ``service`` and ``context`` belong to that thread: change them through ``call``.
     """
 
     def __init__(self, cache_dir: Path, flags: list[str], clock: Callable[[], float] | None):
@@ -93,7 +93,7 @@ class Daemon:
         thread.start()
         started.result(PATIENCE_S)
         self._thread = thread
-        self.engine = self.context.engine
+        self.service = self.context.service
         self.url = self.context.addresses["http"]
         self.port = int(self.url.rpartition(":")[2])
 
@@ -146,14 +146,14 @@ class Daemon:
         """Wait until no answer and no fill is under way, so what was read is on the disk."""
         eventually(
             lambda: self.call(
-                lambda: not (self.context.connections.busy or self.engine.usage().fills)
+                lambda: not (self.context.connections.busy or self.service.usage().fills)
             )
         )
 
     @contextmanager
     def impatient(self, setting: str = "read_deadline_s", seconds: float = 0.2) -> Iterator[None]:
         """Shorten a timeout around requests that are to fail. A busy machine would fail others."""
-        settings = self.engine.settings
+        settings = self.service.settings
         usual = getattr(settings, setting)
         force_setattr(settings, setting, seconds)
         try:
@@ -182,7 +182,7 @@ class Daemon:
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
             _, left = await asyncio.wait(others, timeout=1)
             assert not left, f"the daemon left tasks behind: {left}"
-        assert not self.context.engine.audit()
+        assert not self.context.service.audit()
 
 
 class _Faults(logging.Handler):
@@ -229,7 +229,7 @@ def start_daemon(bucket, tmp_path, request, monkeypatch) -> Iterator[Callable[..
 @pytest.fixture
 def no_retries(monkeypatch) -> None:
     """A daemon on a thread gives up where it would pause, so no deadline needs to be short."""
-    monkeypatch.setattr("cacheproxy._daemon.engine.requests.backoff_s", lambda *_: math.inf)
+    monkeypatch.setattr("cacheproxy._daemon.origin.client.backoff_s", lambda *_: math.inf)
 
 
 @pytest.fixture

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 from cacheproxy._daemon.config import values
 from cacheproxy._daemon.config.table import SECTIONS, SETTINGS, VARIABLE_PREFIX, Setting, Settings
-from cacheproxy._daemon.engine.settings import EngineSettings
-from cacheproxy._daemon.origin.base import OriginSettings
+from cacheproxy._daemon.settings import OriginSettings, ServiceSettings
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.urls import shown
 
@@ -64,15 +63,15 @@ def load_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> 
         value = _parse(setting, written)
         field = "cache_share" if isinstance(value, values.Share) else setting.field
         fields[setting.owner][field] = value
-    if "cache_dir" not in fields[EngineSettings]:
-        fields[EngineSettings]["cache_dir"] = _default_cache_dir(environment)
-    engine = EngineSettings(
-        origin=OriginSettings(**fields[OriginSettings]), **fields[EngineSettings]
+    if "cache_dir" not in fields[ServiceSettings]:
+        fields[ServiceSettings]["cache_dir"] = _default_cache_dir(environment)
+    service = ServiceSettings(
+        origin=OriginSettings(**fields[OriginSettings]), **fields[ServiceSettings]
     )
     if isinstance(fields[Settings].get("listen"), Path):
         # A port that every user can reach would undo the socket's mode.
         fields[Settings] = {"s3_listen": None, "gcs_listen": None, **fields[Settings]}
-    settings = Settings(engine=engine, **fields[Settings])
+    settings = Settings(service=service, **fields[Settings])
     _check_exposure(settings, given)
     return settings
 

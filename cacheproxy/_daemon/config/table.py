@@ -8,14 +8,13 @@ from msgspec import Struct
 
 from cacheproxy._daemon.config import values
 from cacheproxy._daemon.config.values import Address, Kind
-from cacheproxy._daemon.engine.settings import EngineSettings
-from cacheproxy._daemon.origin.base import OriginSettings
+from cacheproxy._daemon.settings import OriginSettings, ServiceSettings
 
 VARIABLE_PREFIX = "CACHEPROXY_"
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    engine: EngineSettings
+    service: ServiceSettings
     listen: Address | Path = Address("127.0.0.1", 8470)
     s3_listen: Address | Path | None = Address("127.0.0.1", 8471)
     gcs_listen: Address | Path | None = Address("127.0.0.1", 8472)
@@ -39,7 +38,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 _DEFAULTS: dict[type[Struct], dict[str, Any]] = {
     owner: {field.name: field.default for field in msgspec.structs.fields(owner)}
-    for owner in (Settings, EngineSettings, OriginSettings)
+    for owner in (Settings, ServiceSettings, OriginSettings)
 }
 
 
@@ -69,7 +68,7 @@ class Setting(NamedTuple):
         return self.unset or self.kind.show(_DEFAULTS[self.owner][self.field])
 
 
-_DEFAULT_SHARE = _DEFAULTS[EngineSettings]["cache_share"]
+_DEFAULT_SHARE = _DEFAULTS[ServiceSettings]["cache_share"]
 
 # fmt: off
 SECTIONS: dict[str, tuple[Setting, ...]] = {

@@ -1,7 +1,7 @@
 """The interface of an origin.
 
 Each call is one attempt, with no deadline but the one for connecting: retries, hedges and the
-other deadlines are the engine's, which may cancel a call at any point. An origin does follow a
+other deadlines are the service's, which may cancel a call at any point. An origin does follow a
 bucket to its region, and renews refused credentials once for all its callers. It raises only
 ``CacheProxyError``, and only a real 404 becomes ``NotFoundError``.
 """
@@ -11,21 +11,9 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
-from cacheproxy._daemon.objects import ListPage, ObjectInfo
+from cacheproxy._daemon.model import ListPage, ObjectInfo
 from cacheproxy._daemon.origin.streams import RequestBody
 from cacheproxy._protocol.urls import ObjectUrl
-
-
-class OriginSettings(Struct, frozen=True, kw_only=True):
-    s3_endpoint: str | None = None
-    s3_region: str | None = None
-    gcs_endpoint: str | None = None
-    anonymous: bool = False
-    requester_pays: bool = False
-    gcs_billing_project: str | None = None
-    connect_timeout_s: float = 5.0
-    # Where the daemon itself listens, so that it never takes itself for its origin.
-    own_ports: tuple[int, ...] = (8470, 8471, 8472)
 
 
 class Download(Protocol):
@@ -87,7 +75,7 @@ class Part(NamedTuple):
     tag: str = ""
 
 
-class Writer(Protocol):
+class OriginWriter(Protocol):
     """Writes in terms that hold for every store. An ``md5`` is base64, for the origin to check.
 
     A condition that does not hold raises ``PreconditionFailedError``, and an upload that the
@@ -120,7 +108,7 @@ class Writer(Protocol):
 
 class Origin(Protocol):
     @property
-    def writer(self) -> Writer: ...
+    def writer(self) -> OriginWriter: ...
 
     async def get(
         self,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cacheproxy._daemon.objects import ObjectInfo
+from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.base import Download, Origin
 from cacheproxy._daemon.origin.pool import NETWORK_ERRORS
 from cacheproxy._daemon.origin.refusals import Refusal, changed, past_the_end

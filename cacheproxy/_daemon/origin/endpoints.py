@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from yarl import URL
 
-from cacheproxy._daemon.origin.base import OriginSettings
+from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._protocol.aws_profiles import ENDPOINT_VARIABLES, AwsProfiles, config_path
 from cacheproxy._protocol.errors import StartupError
 

@@ -7,7 +7,7 @@ import hashlib
 import os
 from collections.abc import Mapping
 
-from cacheproxy._daemon.origin.base import OriginSettings
+from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._protocol.access import ANONYMOUS, DEFAULT_IDENTITY
 
 _MAX_FILE_BYTES = 2**20

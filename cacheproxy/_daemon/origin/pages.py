@@ -1,6 +1,6 @@
 """What holds for a page of a listing on every store, however its server reads the request."""
 
-from cacheproxy._daemon.objects import ListPage
+from cacheproxy._daemon.model import ListPage
 from cacheproxy._daemon.origin.refusals import unintelligible
 from cacheproxy._protocol.urls import ObjectUrl
 

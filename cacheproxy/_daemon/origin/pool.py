@@ -39,7 +39,7 @@ KEEP_ALIVE_S = 15.0
 
 
 class Pool:
-    """It has no cap on connections: the engine limits the requests in flight."""
+    """It has no cap on connections: the service limits the requests in flight."""
 
     def __init__(self, connect_timeout_s: float, tls: ssl.SSLContext | None = None) -> None:
         self._connect_timeout_s = connect_timeout_s

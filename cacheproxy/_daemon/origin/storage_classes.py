@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cacheproxy._daemon.objects import ObjectInfo
+from cacheproxy._daemon.model import ObjectInfo
 
 STANDARD = "STANDARD"
 # S3 serves these only after a restore.

@@ -77,7 +77,7 @@ class Cursor:
         marks = self._marks[start - self.base : start - self.base + most]
         return len(marks) - len(marks.lstrip(bytes([NEW])))
 
-    def next_to_visit(self) -> int | None:
+    def next_due(self) -> int | None:
         """The position to prefetch next. It lies past the pointer only on a detour."""
         while self._detours:
             if (position := self._first_new(self._detours[0])) is not None:
@@ -87,7 +87,7 @@ class Cursor:
         self.pointer = self.total if position is None else position
         return position
 
-    def visit(self, start: int, count: int = 1) -> None:
+    def schedule(self, start: int, count: int = 1) -> None:
         self._marks[start - self.base : start - self.base + count] = bytes([VISITED]) * count
         if start <= self.pointer < start + count:
             self.pointer = start + count

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from cacheproxy._daemon.blocks import NOT_DUE, Block, CachedObject
-from cacheproxy._daemon.objects import Entry
+from cacheproxy._daemon.model import Entry
 from cacheproxy._daemon.policy.plan import Expected, Job, entry_blocks
 from cacheproxy._daemon.policy.recency import Recency
 
@@ -29,7 +29,7 @@ _FAR = 2**40
 
 
 @dataclass(slots=True)
-class Need:
+class Priority:
     """For whom room is wanted, and how badly."""
 
     job: Job | None = None
@@ -40,7 +40,7 @@ class Need:
     may_evict_due: bool = True
 
 
-class Planner:
+class EvictionPolicy:
     def __init__(self, *, planned: bool = True) -> None:
         # Without planning, blocks still belong to jobs, but all stay in the one LRU order.
         self._planned = planned
@@ -138,16 +138,16 @@ class Planner:
         self._closed.clear()
         return False
 
-    def victim(self, need: Need, capacity_bytes: int, now: float) -> Block | None:
+    def victim(self, priority: Priority, capacity_bytes: int, now: float) -> Block | None:
         """A block that the caller must remove."""
-        if not need.may_evict:
+        if not priority.may_evict:
             return None
         if not self._planned or not (self.jobs or self._closed):
             return self._lru.oldest
         self.tidy(now, 4)
-        victim = self._unused(need, now) or self._spare(need, capacity_bytes)
-        if victim is None and need.may_evict_due:
-            return self._needed_last(need, now)
+        victim = self._unused(priority, now) or self._spare(priority, capacity_bytes)
+        if victim is None and priority.may_evict_due:
+            return self._needed_last(priority, now)
         return victim
 
     def by_recency(self) -> Iterator[Block]:
@@ -158,25 +158,31 @@ class Planner:
                 yield from job.spent
                 yield from job.due.values()
 
-    def _unused(self, need: Need, now: float) -> Block | None:
+    def _unused(self, priority: Priority, now: float) -> Block | None:
         oldest = self._lru.oldest
-        in_use_since = max(now - _UNPLANNED_IN_USE_S, need.job.began_at if need.job else 0.0)
+        in_use_since = max(
+            now - _UNPLANNED_IN_USE_S, priority.job.began_at if priority.job else 0.0
+        )
         if oldest is not None and oldest.used_at <= in_use_since:
             return oldest
         for job in self.jobs.values():
-            if job.held_bytes and now - job.active_at > _PRESUMED_DEAD_S and job is not need.job:
+            if (
+                job.held_bytes
+                and now - job.active_at > _PRESUMED_DEAD_S
+                and job is not priority.job
+            ):
                 return job.spent.oldest or job.due.peekitem()[1]
         return None
 
-    def _spare(self, need: Need, capacity_bytes: int) -> Block | None:
+    def _spare(self, priority: Priority, capacity_bytes: int) -> Block | None:
         """A block whose loss costs no known fetch, or that fairness takes from another job."""
         # Readers without a manifest count as one more job, None.
         held: dict[Job | None, int] = {job: job.held_bytes for job in self.jobs.values()}
-        if need.job is None or self._unplanned_bytes:
+        if priority.job is None or self._unplanned_bytes:
             held[None] = self._unplanned_bytes
         share = capacity_bytes / max(1, len(held))
         poor, rich = 0.75 * share, 1.25 * share
-        own_bytes = held.get(need.job, 0)
+        own_bytes = held.get(priority.job, 0)
         for job in sorted(held, key=held.__getitem__, reverse=True):
             if own_bytes > rich and held[job] < poor and job is not None:
                 continue
@@ -190,10 +196,10 @@ class Planner:
                     return block
         return None
 
-    def _needed_last(self, need: Need, now: float) -> Block | None:
+    def _needed_last(self, priority: Priority, now: float) -> Block | None:
         furthest, victim = -_FAR, None
-        if need.job is not None and need.position is not None:
-            furthest = _distance(need.job, need.position, now)
+        if priority.job is not None and priority.position is not None:
+            furthest = _distance(priority.job, priority.position, now)
         for job in (*self._closed, *self.jobs.values()):
             if job.due:
                 rank, block = job.due.peekitem()

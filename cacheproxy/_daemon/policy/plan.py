@@ -11,7 +11,7 @@ from sortedcontainers import SortedDict
 
 from cacheproxy._daemon.blocks import Block, blocks_between
 from cacheproxy._daemon.counters import Stopwatch
-from cacheproxy._daemon.objects import Entry, url_of
+from cacheproxy._daemon.model import Entry, url_of
 from cacheproxy._daemon.policy.cursor import Cursor
 from cacheproxy._daemon.policy.order import Order
 from cacheproxy._daemon.policy.recency import Recency

@@ -8,7 +8,7 @@ the cache. The rest is for what is being read, for later jobs and for objects th
 
 from typing import NamedTuple
 
-from cacheproxy._daemon.policy.eviction import FILE_WEIGHT_BYTES, Need
+from cacheproxy._daemon.policy.eviction import FILE_WEIGHT_BYTES, Priority
 from cacheproxy._daemon.policy.plan import Job, Plan
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
@@ -41,7 +41,7 @@ class Conditions(NamedTuple):
     others_lead_bytes: int = 0
 
 
-def need_for(plan: Plan, position: int, conditions: Conditions) -> Need | None:
+def priority_for(plan: Plan, position: int, conditions: Conditions) -> Priority | None:
     """The terms on which an entry may be fetched now, or None if the job is far enough ahead."""
     job = plan.job
     wanted = _wanted_lead(job, conditions.latency_s)
@@ -70,7 +70,7 @@ def need_for(plan: Plan, position: int, conditions: Conditions) -> Need | None:
         # Other ranks are about to post their epochs, and claim what looks spent now.
         may_evict = job.lead_bytes < max(costly_bytes / 2, fewest_bytes)
     may_evict_due = job.lead_bytes < max(costly_bytes, fewest_bytes)
-    return Need(job, plan.offset + position, may_evict, may_evict_due)
+    return Priority(job, plan.offset + position, may_evict, may_evict_due)
 
 
 def most_lead_bytes(job: Job) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from multidict import CIMultiDictProxy
 
-from cacheproxy._daemon.objects import ObjectInfo
+from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._protocol.errors import PreconditionFailedError
 from cacheproxy._protocol.urls import shown
 

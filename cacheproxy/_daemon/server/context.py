@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry
 
-from cacheproxy._daemon.engine.engine import Engine
 from cacheproxy._daemon.server.bodies import BodyBudget
 from cacheproxy._daemon.server.connections import Connections
 from cacheproxy._daemon.server.guards import Guards
 from cacheproxy._daemon.server.history import History
+from cacheproxy._daemon.service import CacheService
 
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    engine: Engine
+    service: CacheService
     connections: Connections
     guards: Guards
     history: History

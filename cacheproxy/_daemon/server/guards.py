@@ -1,5 +1,5 @@
 """What every request must pass before a front sees it. Which objects it may touch is the
-engine's decision."""
+service's decision."""
 
 import logging
 from collections.abc import Callable

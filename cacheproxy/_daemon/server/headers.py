@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from wsgiref.handlers import format_date_time
 
-from cacheproxy._daemon.objects import ObjectInfo
+from cacheproxy._daemon.model import ObjectInfo
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 # Controls, and the surrogates that do not stand for a raw byte.

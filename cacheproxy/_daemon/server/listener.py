@@ -11,10 +11,10 @@ from typing import Protocol, cast
 
 from aiohttp import web
 
-from cacheproxy._daemon.engine.tasks import is_out_of_memory, shareable
 from cacheproxy._daemon.server.connections import Connections
 from cacheproxy._daemon.server.guards import Gate
 from cacheproxy._daemon.server.shortcut import Shortcut
+from cacheproxy._daemon.tasks import is_out_of_memory, shareable
 from cacheproxy._protocol.errors import (
     CacheProxyError,
     DaemonUnavailableError,

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from aiohttp import hdrs, web
 from multidict import CIMultiDictProxy, istr
 
-from cacheproxy._daemon.engine.engine import Engine
-from cacheproxy._daemon.objects import ObjectInfo
+from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.server.conditions import Check, Conditions
 from cacheproxy._daemon.server.headers import version_lines
 from cacheproxy._daemon.server.reply import Reply, head_of, next_piece
+from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol.errors import (
     ObjectChangedError,
     PreconditionFailedError,
@@ -36,8 +36,8 @@ _NOT_PLAIN: tuple[istr, ...] = (
 
 
 class Objects:
-    def __init__(self, engine: Engine, describe: Describe) -> None:
-        self._engine = engine
+    def __init__(self, service: CacheService, describe: Describe) -> None:
+        self._service = service
         self._describe = describe
 
     def reply_now(self, request: web.BaseRequest, url: str, job: str | None) -> Reply | None:
@@ -47,7 +47,7 @@ class Objects:
         """
         if request.method != "GET" or any(map(request.headers.__contains__, _NOT_PLAIN)):
             return None
-        hit = self._engine.read_now(url, job)
+        hit = self._service.read_now(url, job)
         if hit is None:
             return None
         info, body, result = hit
@@ -57,7 +57,7 @@ class Objects:
 
     def bytes_now(self, url: str, job: str | None) -> tuple[bytes, memoryview] | None:
         """The same answer as bytes, for a connection that stays open."""
-        hit = self._engine.read_now(url, job)
+        hit = self._service.read_now(url, job)
         if hit is None:
             return None
         info, body, result = hit
@@ -103,12 +103,12 @@ class Objects:
         job: str | None,
     ) -> web.StreamResponse:
         try:
-            read = await self._engine.open(url, byte_range, fresh=fresh, job=job)
+            read = await self._service.open(url, byte_range, fresh=fresh, job=job)
         except RangeNotSatisfiableError:
             if conditions == Conditions():
                 raise
             # Conditions come before the range.
-            info = await self._engine.stat(url)
+            info = await self._service.stat(url)
             conditions.check(info)
             if conditions.not_modified(info):
                 return await self._not_modified(request, info)
@@ -137,12 +137,12 @@ class Objects:
         byte_range: ByteRange | None,
         fresh: bool,
     ) -> web.StreamResponse:
-        info = await self._engine.stat(url, fresh=fresh)
+        info = await self._service.stat(url, fresh=fresh)
         if not fresh and byte_range is not None and (byte_range.start or 0) >= info.size:
-            info = await self._engine.stat(url, fresh=True)  # It may have grown.
+            info = await self._service.stat(url, fresh=True)  # It may have grown.
         if not info.complete and (url.store == "s3" or not info.headers):
             # A listing shows no encoding, and S3's shows no metadata either.
-            info = await self._engine.stat(url, complete=True)
+            info = await self._service.stat(url, complete=True)
         conditions.check(info)
         if conditions.not_modified(info):
             return await self._not_modified(request, info)

@@ -14,7 +14,7 @@ from typing import Self
 
 from aiohttp import HttpVersion11, web
 
-from cacheproxy._daemon.engine.read import FileSpan, Read
+from cacheproxy._daemon.read.stream import FileSpan, Read
 from cacheproxy._daemon.server.headers import http_date
 from cacheproxy._daemon.server.listener import connection_of
 from cacheproxy._daemon.server.sendfile import UnsentError, send_span

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 
-from cacheproxy._daemon.engine.read import FileSpan
+from cacheproxy._daemon.read.stream import FileSpan
 from cacheproxy._daemon.server.completion import run_to_completion
 from cacheproxy._daemon.store.files import DamagedBlockError
 

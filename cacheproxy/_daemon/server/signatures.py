@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote_to_bytes
 
 from aiohttp import hdrs, web
 
-from cacheproxy._daemon.origin.sigv4 import EMPTY_PAYLOAD, UNSIGNED_PAYLOAD
+from cacheproxy._daemon.origin.s3.sigv4 import EMPTY_PAYLOAD, UNSIGNED_PAYLOAD
 from cacheproxy._daemon.server.statuses import UnauthenticatedError
 
 _ALGORITHM = "AWS4-HMAC-SHA256"

@@ -15,7 +15,7 @@ import diskcache
 from diskcache.core import MODE_RAW
 from msgspec import DecodeError, Struct, msgpack
 
-from cacheproxy._daemon.objects import ObjectInfo
+from cacheproxy._daemon.model import ObjectInfo
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from typing import IO
 
 from msgspec import msgpack
 
-from cacheproxy._daemon.objects import Entry
+from cacheproxy._daemon.model import Entry
 from cacheproxy._daemon.store.space import Space
 
 _RESIDENT_BYTES = 8 * 2**20

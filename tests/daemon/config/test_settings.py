@@ -6,8 +6,7 @@ import msgspec
 import pytest
 
 from cacheproxy._daemon.config.table import SETTINGS, Settings
-from cacheproxy._daemon.engine.settings import EngineSettings
-from cacheproxy._daemon.origin.base import OriginSettings
+from cacheproxy._daemon.settings import OriginSettings, ServiceSettings
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.sizes import show_size
 from tests.support.daemons import settings_from
@@ -36,17 +35,17 @@ def test_the_defaults_are_loopback_and_the_users_cache_folder():
     settings = settings_from(environment={"XDG_CACHE_HOME": "/caches"})
     listeners = [settings.listen, settings.s3_listen, settings.gcs_listen]
     assert list(map(str, listeners)) == [f"127.0.0.1:{port}" for port in (8470, 8471, 8472)]
-    assert settings.engine == EngineSettings(cache_dir=Path("/caches/cacheproxy"))
+    assert settings.service == ServiceSettings(cache_dir=Path("/caches/cacheproxy"))
 
 
 def test_flags_win_then_variables_then_the_file(config):
     environment = {"CACHEPROXY_TTL": "7s", "CACHEPROXY_CACHE_SIZE": "3GB", "CACHEPROXY_ALLOW": ""}
-    engine = settings_from(config(FILE), "--cache-size=40%", environment=environment).engine
-    assert (engine.cache_bytes, engine.cache_share) == (None, 0.4)
-    assert engine.ttl_s == 7
-    assert engine.allow == ("s3://data/é/",)
-    assert engine.serve_stale
-    assert not settings_from(config(FILE), "--no-serve-stale").engine.serve_stale
+    service = settings_from(config(FILE), "--cache-size=40%", environment=environment).service
+    assert (service.cache_bytes, service.cache_share) == (None, 0.4)
+    assert service.ttl_s == 7
+    assert service.allow == ("s3://data/é/",)
+    assert service.serve_stale
+    assert not settings_from(config(FILE), "--no-serve-stale").service.serve_stale
 
 
 @pytest.mark.parametrize(
@@ -67,12 +66,12 @@ def test_a_file_means_the_same_however_it_was_saved(config, saved):
 def test_a_relative_path_in_a_file_starts_from_that_file(config, tmp_path):
     path = config('cache-dir = "cache"').partition("=")[2]
     settings = settings_from(environment={"CACHEPROXY_CONFIG": path})
-    assert settings.engine.cache_dir == tmp_path / "cache"
+    assert settings.service.cache_dir == tmp_path / "cache"
 
 
 def test_a_variable_holds_several_prefixes_whose_keys_may_hold_separators():
     settings = settings_from(environment={"CACHEPROXY_ALLOW": "s3://a/x, y/,gs://b s3://c/d"})
-    assert settings.engine.allow == ("s3://a/x, y/", "gs://b/", "s3://c/d")
+    assert settings.service.allow == ("s3://a/x, y/", "gs://b/", "s3://c/d")
 
 
 @pytest.mark.parametrize(
@@ -92,7 +91,7 @@ def test_a_variable_holds_several_prefixes_whose_keys_may_hold_separators():
     ],
 )
 def test_values_take_units(flag, field, value):
-    assert getattr(settings_from(flag).engine, field) == value
+    assert getattr(settings_from(flag).service, field) == value
 
 
 @pytest.mark.parametrize(
@@ -202,9 +201,9 @@ def test_a_bad_file_is_named_with_the_cure(config, content, words):
 
 
 def test_every_field_has_a_setting():
-    owners = (Settings, EngineSettings, OriginSettings)
+    owners = (Settings, ServiceSettings, OriginSettings)
     fields = {field.name for owner in owners for field in msgspec.structs.fields(owner)}
-    derived = {"engine", "origin", "cache_share", "own_ports"}
+    derived = {"service", "origin", "cache_share", "own_ports"}
     assert fields - derived == {setting.field for setting in SETTINGS.values()}
 
 
@@ -220,7 +219,7 @@ def test_the_page_lists_every_setting_as_the_help_does(config):
         (f"{s.flag} {s.kind.placeholder}".strip(), s.default, s.help) for s in SETTINGS.values()
     ]
     example = re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1]
-    assert settings_from(config(example)).engine.cache_share == 0.8
+    assert settings_from(config(example)).service.cache_share == 0.8
 
 
 @pytest.mark.parametrize(

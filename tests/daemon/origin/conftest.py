@@ -1,7 +1,7 @@
 import pytest
 
-from cacheproxy._daemon.origin.base import OriginSettings
-from cacheproxy._daemon.origin.open import open_origins
+from cacheproxy._daemon.origin.registry import open_origins
+from cacheproxy._daemon.settings import OriginSettings
 from tests.daemon.origin.scripted import Scripted
 
 

@@ -10,9 +10,10 @@ import sys
 import botocore.session
 import pytest
 
-from cacheproxy._daemon.origin import aws, s3_requests
-from cacheproxy._daemon.origin.base import OriginSettings
-from cacheproxy._daemon.origin.sigv4 import AwsKeys
+from cacheproxy._daemon.origin.s3 import credentials as aws
+from cacheproxy._daemon.origin.s3 import requests as s3_requests
+from cacheproxy._daemon.origin.s3.sigv4 import AwsKeys
+from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._protocol.errors import (
     AccessDeniedError,
     CredentialsError,

@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 from awscrt import checksums
 
-from cacheproxy._daemon.engine.walk import walk
+from cacheproxy._daemon.origin.walk import walk
 from cacheproxy._protocol.errors import (
     BucketNotFoundError,
     CredentialsError,
@@ -71,7 +71,7 @@ class Site:
             raise
 
     async def _shed_connection(self):
-        """fake-gcs-server hangs up after a 416 without notice. The engine would try again."""
+        """fake-gcs-server hangs up after a 416 without notice. The daemon would try again."""
         if self.kind == "fake_gcs":
             with suppress(OriginUnavailableError):
                 await self.origin.list_page(self.bucket, "")

@@ -7,10 +7,10 @@ import botocore.config
 import botocore.session
 import pytest
 
-from cacheproxy._daemon.origin import aws
-from cacheproxy._daemon.origin.base import OriginSettings
 from cacheproxy._daemon.origin.endpoints import aws_config
-from cacheproxy._daemon.origin.open import endpoint_of
+from cacheproxy._daemon.origin.registry import endpoint_of
+from cacheproxy._daemon.origin.s3 import credentials as aws
+from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._protocol.errors import StartupError
 
 DEFAULTS = OriginSettings()

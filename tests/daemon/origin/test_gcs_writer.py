@@ -2,8 +2,9 @@
 
 import pytest
 
-from cacheproxy._daemon.origin.base import ABSENT, OriginSettings, Part, WriteOptions
-from cacheproxy._daemon.origin.gcs import GcsOrigin
+from cacheproxy._daemon.origin.base import ABSENT, Part, WriteOptions
+from cacheproxy._daemon.origin.gcs.origin import GcsOrigin
+from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._protocol.errors import (
     LimitExceededError,
     PreconditionFailedError,
@@ -39,7 +40,7 @@ async def test_any_number_of_parts_is_joined_in_order_and_none_is_left(
     origin, bucket, count, monkeypatch
 ):
     # So that ten parts need three levels.
-    monkeypatch.setattr("cacheproxy._daemon.origin.gcs_writes.MAX_SOURCES", 3)
+    monkeypatch.setattr("cacheproxy._daemon.origin.gcs.writes.MAX_SOURCES", 3)
     upload_id, parts = await send_parts(origin, count)
     options = WriteOptions(headers=(("content-type", "a/b"),), metadata=(("step", "7"),))
     written = await origin.writer.finish_upload(URL, upload_id, parts, options)

@@ -10,7 +10,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from cacheproxy._daemon.origin import google
+from cacheproxy._daemon.origin.gcs import credentials as google
 from cacheproxy._protocol.errors import AccessDeniedError, CredentialsError, OriginUnavailableError
 from tests.daemon.origin.scripted import answer, fetch, json_answer, object_answer
 

@@ -254,7 +254,7 @@ async def test_a_foreign_page_token_is_refused(answering):
 def test_opening_loads_no_cloud_library():
     program = """
 import sys
-from cacheproxy._daemon.origin.open import OriginSettings, endpoint_of, open_origins
+from cacheproxy._daemon.origin.registry import OriginSettings, endpoint_of, open_origins
 for store in open_origins(OriginSettings()):
     endpoint_of(OriginSettings(), store)
 print(*{name.partition(".")[0] for name in sys.modules})

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cacheproxy._daemon.origin.pool import encode_query
-from cacheproxy._daemon.origin.sigv4 import EMPTY_PAYLOAD, AwsKeys, sign
+from cacheproxy._daemon.origin.s3.sigv4 import EMPTY_PAYLOAD, AwsKeys, sign
 
 texts = st.text(st.characters(codec="utf-8") | st.sampled_from("/.+ %=&~-"), max_size=12)
 words = st.text("abcXYZ019+/=", min_size=1, max_size=12)

@@ -9,7 +9,7 @@ steps = st.lists(st.tuples(st.booleans(), st.integers(0, TOTAL - 1), st.integers
 
 def state(cursor):
     marks = [(cursor.is_new(at), cursor.is_read(at)) for at in range(TOTAL)]
-    return marks, cursor.floor, cursor.front, cursor.lead, cursor.read, cursor.next_to_visit()
+    return marks, cursor.floor, cursor.front, cursor.lead, cursor.read, cursor.next_due()
 
 
 @given(steps)
@@ -27,16 +27,16 @@ def test_a_run_of_reads_or_visits_counts_as_its_entries_would_one_by_one(steps):
         if is_read:
             in_runs.mark_read(start, 0.0, count)
         else:
-            in_runs.visit(start, count)
+            in_runs.schedule(start, count)
         for at in range(start, start + count):
-            singly.mark_read(at, 0.0) if is_read else singly.visit(at)
+            singly.mark_read(at, 0.0) if is_read else singly.schedule(at)
         assert state(in_runs) == state(singly)
 
 
 def test_a_reader_of_runs_that_resumes_in_mid_epoch_is_followed():
     cursor = Cursor()
     cursor.extend(1000)
-    cursor.visit(0, 1000)
+    cursor.schedule(0, 1000)
     cursor.mark_read(500, 0.0, 20)
     cursor.mark_read(520, 1.0, 20)
     assert (cursor.floor, cursor.skipped, cursor.read) == (540, 500, 40)

@@ -71,5 +71,5 @@ def test_a_pickle_in_the_catalogue_is_never_loaded(bucket, start_daemon, tmp_pat
         catalogue[Trap(tmp_path / "sprung")] = b""
     daemon = start_daemon(cache_dir=tmp_path)
     assert daemon.get("/s3/data/k").body == BODY
-    daemon.call(daemon.engine.recovery.loaded.wait)
+    daemon.call(daemon.service.recovery.loaded.wait)
     assert not (tmp_path / "sprung").exists()

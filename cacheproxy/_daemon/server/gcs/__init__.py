@@ -1,1 +1,1 @@
-"""The JSON and XML APIs of Google Cloud Storage, as a front on the engine."""
+"""The JSON and XML APIs of Google Cloud Storage, as a front on the service."""

@@ -5,14 +5,14 @@ from typing import Any
 
 import msgspec
 
-from cacheproxy._daemon.engine.engine import Engine
-from cacheproxy._daemon.origin.gcs_answers import Document
-from cacheproxy._daemon.origin.gcs_changes import Terms
-from cacheproxy._daemon.origin.gcs_requests import object_path
-from cacheproxy._daemon.origin.gcs_writes import MAX_SOURCES
+from cacheproxy._daemon.origin.gcs.answers import Document
+from cacheproxy._daemon.origin.gcs.changes import Terms
+from cacheproxy._daemon.origin.gcs.requests import object_path
+from cacheproxy._daemon.origin.gcs.writes import MAX_SOURCES
 from cacheproxy._daemon.server.gcs.origins import gcs_origin
 from cacheproxy._daemon.server.gcs.requests import CONDITIONS, CUSTOMER_KEY, GcsRequest
 from cacheproxy._daemon.server.gcs.uploads import placed
+from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol.errors import InvalidRequestError, NotFoundError
 from cacheproxy._protocol.urls import ObjectUrl, make_url, shown
 
@@ -42,10 +42,10 @@ class _Composition(msgspec.Struct, rename="camel", forbid_unknown_fields=True, o
     kind: str | None = None
 
 
-async def compose(engine: Engine, request: GcsRequest, url: ObjectUrl) -> Document:
+async def compose(service: CacheService, request: GcsRequest, url: ObjectUrl) -> Document:
     query = request.parameters(*CONDITIONS, "destinationPredefinedAcl", "kmsKeyName")
     terms = Terms(query, request.headers(CUSTOMER_KEY))
-    engine.writes.check(url)
+    service.writes.check(url)
     try:
         composition = msgspec.convert(await request.fields(), _Composition)
     except msgspec.ValidationError as error:
@@ -56,18 +56,18 @@ async def compose(engine: Engine, request: GcsRequest, url: ObjectUrl) -> Docume
         raise InvalidRequestError(f"a compose of {count} objects: name 1 to {MAX_SOURCES}")
     sources = [make_url("gs", url.bucket, source.name) for source in composition.source_objects]
     for source in sources:
-        engine.access.check_read(source)
+        service.access.check_read(source)
     composition.destination = placed(composition.destination or {}, url)
     fields = msgspec.to_builtins(composition)
     changed = [url, *sources] if composition.delete_source_objects else [url]
     try:
-        return await _send(engine, "POST", f"{object_path(url)}/compose", changed, terms, fields)
+        return await _send(service, "POST", f"{object_path(url)}/compose", changed, terms, fields)
     except NotFoundError:
         raise _no_source(sources) from None
 
 
 async def copy(
-    engine: Engine,
+    service: CacheService,
     request: GcsRequest,
     verb: str,
     source: ObjectUrl,
@@ -76,8 +76,8 @@ async def copy(
 ) -> Document:
     """``verb`` is rewriteTo, copyTo or moveTo."""
     terms = Terms(request.parameters(*_COPY_PARAMETERS), request.headers(_COPY_KEYS))
-    engine.writes.check(url)
-    engine.access.check_read(source)
+    service.writes.check(url)
+    service.access.check_read(source)
     # Any field at all would replace the source's metadata.
     fields = {n: v for n, v in placed(fields, url).items() if n not in ("bucket", "name")}
     target, changed = object_path(url).removeprefix("/storage/v1"), [url]
@@ -85,35 +85,35 @@ async def copy(
         target, changed = target.removeprefix(f"/b/{url.bucket}"), [url, source]
     try:
         path = f"{object_path(source)}/{verb}{target}"
-        return await _send(engine, "POST", path, changed, terms, fields)
+        return await _send(service, "POST", path, changed, terms, fields)
     except NotFoundError:
         raise _no_source([source]) from None
 
 
-async def update(engine: Engine, request: GcsRequest, url: ObjectUrl) -> Document:
+async def update(service: CacheService, request: GcsRequest, url: ObjectUrl) -> Document:
     """PATCH changes the fields that it gives, and PUT replaces them all."""
     query = request.parameters(*CONDITIONS, "generation", "predefinedAcl")
-    engine.writes.check(url)
+    service.writes.check(url)
     terms, fields = Terms(query, request.headers(CUSTOMER_KEY)), placed(await request.fields(), url)
-    return await _send(engine, request.http.method, object_path(url), [url], terms, fields)
+    return await _send(service, request.http.method, object_path(url), [url], terms, fields)
 
 
-async def delete(engine: Engine, request: GcsRequest, url: ObjectUrl) -> None:
+async def delete(service: CacheService, request: GcsRequest, url: ObjectUrl) -> None:
     terms = Terms(request.parameters(*CONDITIONS, "generation"))
-    await _send(engine, "DELETE", object_path(url), [url], terms, None)
+    await _send(service, "DELETE", object_path(url), [url], terms, None)
 
 
 async def _send(
-    engine: Engine,
+    service: CacheService,
     method: str,
     path: str,
     changed: list[ObjectUrl],
     terms: Terms,
     fields: Document | None,
 ) -> Document:
-    call = partial(gcs_origin(engine).changes.call, method, path, changed[0], terms, fields)
-    async with engine.writes.changing(*changed):
-        return await engine.writes.send(changed[0], call, slow=method == "POST")
+    call = partial(gcs_origin(service).changes.call, method, path, changed[0], terms, fields)
+    async with service.writes.changing(*changed):
+        return await service.writes.send(changed[0], call, slow=method == "POST")
 
 
 def _no_source(sources: list[ObjectUrl]) -> NotFoundError:

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterable, AsyncIterator, Mapping
 
 from awscrt.checksums import crc32c
 
-from cacheproxy._daemon.objects import ObjectInfo
-from cacheproxy._daemon.origin.gcs_answers import Document, hashes_in
+from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.origin.gcs.answers import Document, hashes_in
 from cacheproxy._daemon.server.gcs.requests import GcsRequest
 from cacheproxy._daemon.server.gcs.resources import FIELD_OF_CHECKSUM
 from cacheproxy._protocol.errors import InvalidRequestError

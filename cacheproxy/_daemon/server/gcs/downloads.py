@@ -13,9 +13,8 @@ from functools import partial
 
 from aiohttp import hdrs, web
 
-from cacheproxy._daemon.engine.engine import Engine
-from cacheproxy._daemon.engine.read import Read
-from cacheproxy._daemon.objects import ObjectInfo
+from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.read.stream import Read
 from cacheproxy._daemon.server.conditions import Conditions
 from cacheproxy._daemon.server.gcs.origins import gcs_origin
 from cacheproxy._daemon.server.gcs.refusals import NotModifiedError
@@ -25,6 +24,7 @@ from cacheproxy._daemon.server.gcs.versions import OtherGenerationError, Wanted
 from cacheproxy._daemon.server.headers import version_lines
 from cacheproxy._daemon.server.objects import Objects
 from cacheproxy._daemon.server.reply import Bytes, Reply
+from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol.errors import (
     CacheProxyError,
     NotFoundError,
@@ -45,9 +45,9 @@ class _ZippedError(CacheProxyError):
 
 
 class Downloads:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._objects = Objects(engine, download_lines)
+    def __init__(self, service: CacheService) -> None:
+        self._service = service
+        self._objects = Objects(service, download_lines)
 
     async def answer(self, request: GcsRequest, url: ObjectUrl) -> web.StreamResponse:
         wanted = Wanted.of(request)
@@ -77,13 +77,13 @@ class Downloads:
             return await self._objects.answer(http, url, None, check=check)
         except _ZippedError:
             # A download does not tell whether the object's Cache-Control forbids unzipping.
-            info = await self._engine.stat(url, complete=True)
+            info = await self._service.stat(url, complete=True)
         if not _needs_unzipping(info):
             return await self._objects.answer(http, url, None, check=check)
         _check(http, wanted, info)
         if http.method == "HEAD":
             return await _unzipped_reply(http, info, "").finish()
-        with await self._engine.open(url) as read:
+        with await self._service.open(url) as read:
             _check(http, wanted, read.info)
             lines, source = f"X-Cache: {read.result}\r\n", partial(_next_cached, read)
             if _needs_unzipping(read.info):
@@ -95,10 +95,10 @@ class Downloads:
         self, http: web.BaseRequest, url: ObjectUrl, wanted: Wanted
     ) -> web.StreamResponse:
         """For a customer's key, and for a generation that is not the live one."""
-        engine, lines = self._engine, "X-Cache: bypass\r\n"
-        engine.access.check_read(url)
-        origin = gcs_origin(engine, wanted)
-        info = await engine.requests.ask(url, "stat", lambda _: origin.stat(url.bucket, url.key))
+        service, lines = self._service, "X-Cache: bypass\r\n"
+        service.access.check_read(url)
+        origin = gcs_origin(service, wanted)
+        info = await service.requests.ask(url, "stat", lambda _: origin.stat(url.bucket, url.key))
         conditions = _check(http, wanted, info)
         unzip = _needs_unzipping(info) and not _accepts_gzip(http)
         byte_range, part = parse_range(http.headers.get(hdrs.RANGE, "")), None
@@ -113,8 +113,8 @@ class Downloads:
             return await reply.finish()
         start, end = part or (0, None)
         get = partial(origin.get, url.bucket, url.key, start=start, end=end, version=info.version)
-        with closing(await engine.requests.download(url, lambda _: get())) as download:
-            source = partial(engine.requests.progress, download.read)
+        with closing(await service.requests.download(url, lambda _: get())) as download:
+            source = partial(service.requests.progress, download.read)
             return await _send(reply, _unzipped(source) if unzip else _stored(source))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from cacheproxy._daemon.origin.gcs_answers import Document
+from cacheproxy._daemon.origin.gcs.answers import Document
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.gcs import changes
 from cacheproxy._daemon.server.gcs.downloads import Downloads
@@ -35,11 +35,11 @@ class GcsFront:
     probes: frozenset[str] = frozenset()
 
     def __init__(self, context: Context) -> None:
-        engine = self._engine = context.engine
+        service = self._service = context.service
         self._bodies = context.bodies
-        self._downloads = Downloads(engine)
-        self._sessions = Sessions(engine)
-        self._xml = XmlApi(engine, self._downloads)
+        self._downloads = Downloads(service)
+        self._sessions = Sessions(service)
+        self._xml = XmlApi(service, self._downloads)
         self.routes: dict[str, dict[str, Handler]] = {
             f"/download{_OBJECT}": dict.fromkeys(("GET", "HEAD"), self._downloads.answer),
             _OBJECT: {
@@ -81,13 +81,13 @@ class GcsFront:
     async def _get(self, request: GcsRequest, url: ObjectUrl) -> web.StreamResponse:
         if request.query.get("alt") == "media":
             return await self._downloads.answer(request, url)
-        return await answer_object(self._engine, request, url)
+        return await answer_object(self._service, request, url)
 
     async def _list(self, request: GcsRequest, bucket: ObjectUrl) -> web.Response:
-        return await answer_listing(self._engine, request, bucket)
+        return await answer_listing(self._service, request, bucket)
 
     async def _bucket(self, request: GcsRequest, bucket: ObjectUrl) -> web.Response:
-        return await answer_bucket(self._engine, request, bucket)
+        return await answer_bucket(self._service, request, bucket)
 
     async def _upload(self, request: GcsRequest, bucket: ObjectUrl) -> web.Response:
         if request.query.get("upload_id"):
@@ -100,22 +100,22 @@ class GcsFront:
         if kind == "resumable":
             return await self._sessions.start(request, bucket)
         upload = simple_upload if kind == "media" else multipart_upload
-        return _resource(request, *await upload(self._engine, request, bucket))
+        return _resource(request, *await upload(self._service, request, bucket))
 
     async def _update(self, request: GcsRequest, url: ObjectUrl) -> web.Response:
-        return _resource(request, url, await changes.update(self._engine, request, url))
+        return _resource(request, url, await changes.update(self._service, request, url))
 
     async def _delete(self, request: GcsRequest, url: ObjectUrl) -> web.Response:
-        await changes.delete(self._engine, request, url)
+        await changes.delete(self._service, request, url)
         return web.Response(status=204)
 
     async def _compose(self, request: GcsRequest, url: ObjectUrl) -> web.Response:
-        return _resource(request, url, await changes.compose(self._engine, request, url))
+        return _resource(request, url, await changes.compose(self._service, request, url))
 
     async def _rewrite(self, request: GcsRequest, source: ObjectUrl, *target: str) -> web.Response:
         url = make_url("gs", *target)
         progress = await changes.copy(
-            self._engine, request, "rewriteTo", source, url, await request.fields()
+            self._service, request, "rewriteTo", source, url, await request.fields()
         )
         if isinstance(progress.get("resource"), dict):
             progress["resource"] = relinked(request.root, url, progress["resource"])
@@ -124,14 +124,14 @@ class GcsFront:
     async def _copy(self, request: GcsRequest, source: ObjectUrl, *target: str) -> web.Response:
         url = make_url("gs", *target)
         resource = await changes.copy(
-            self._engine, request, "copyTo", source, url, await request.fields()
+            self._service, request, "copyTo", source, url, await request.fields()
         )
         return _resource(request, url, resource)
 
     async def _move(self, request: GcsRequest, source: ObjectUrl, key: str) -> web.Response:
         url = make_url("gs", source.bucket, key)
         resource = await changes.copy(
-            self._engine, request, "moveTo", source, url, await request.fields()
+            self._service, request, "moveTo", source, url, await request.fields()
         )
         return _resource(request, url, resource)
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import AsyncIterator
 from email.message import Message
 
-from cacheproxy._daemon.origin.gcs_answers import Document
+from cacheproxy._daemon.origin.gcs.answers import Document
 from cacheproxy._daemon.server.gcs.requests import MAX_FIELDS_BYTES, parse_fields
 from cacheproxy._protocol.errors import InvalidRequestError, LimitExceededError
 from cacheproxy._protocol.urls import shown

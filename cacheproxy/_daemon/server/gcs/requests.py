@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 from aiohttp import web
 
-from cacheproxy._daemon.origin.gcs_answers import KEY_HASH, Document
+from cacheproxy._daemon.origin.gcs.answers import KEY_HASH, Document
 from cacheproxy._daemon.server.bodies import Body, BodyBudget
 from cacheproxy._daemon.server.s3.documents import not_implemented
 from cacheproxy._protocol.errors import InvalidRequestError

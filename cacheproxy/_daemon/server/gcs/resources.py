@@ -9,15 +9,15 @@ from urllib.parse import unquote
 import msgspec
 from aiohttp import web
 
-from cacheproxy._daemon.objects import ObjectInfo
-from cacheproxy._daemon.origin.gcs_answers import (
+from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.origin.gcs.answers import (
     COMPONENT_COUNT,
     FIELD_OF_HEADER,
     KEY_HASH,
     USER_METADATA,
     Document,
 )
-from cacheproxy._daemon.origin.gcs_requests import object_path
+from cacheproxy._daemon.origin.gcs.requests import object_path
 from cacheproxy._daemon.origin.metadata import Headers
 from cacheproxy._daemon.server.headers import header_lines
 from cacheproxy._protocol.urls import ObjectUrl

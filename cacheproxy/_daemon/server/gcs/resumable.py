@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 from aiohttp import hdrs, web
 
-from cacheproxy._daemon.engine.engine import Engine
-from cacheproxy._daemon.engine.stash import Stash
-from cacheproxy._daemon.origin.gcs_answers import Document, info_in
-from cacheproxy._daemon.origin.gcs_changes import CANCELLED, INCOMPLETE, Terms, upload_path
+from cacheproxy._daemon.origin.gcs.answers import Document, info_in
+from cacheproxy._daemon.origin.gcs.changes import CANCELLED, INCOMPLETE, Terms, upload_path
 from cacheproxy._daemon.origin.pool import encode_query
 from cacheproxy._daemon.server.bodies import stream_body
 from cacheproxy._daemon.server.gcs.checksums import Checksums, declared_checksums
@@ -26,6 +24,8 @@ from cacheproxy._daemon.server.gcs.uploads import (
     refuse_compressed,
     upload_terms,
 )
+from cacheproxy._daemon.service import CacheService
+from cacheproxy._daemon.write.spool import Spool
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.urls import ObjectUrl, make_url, shown
 
@@ -66,8 +66,8 @@ class _Chunk(NamedTuple):
 
 
 class Sessions:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, service: CacheService) -> None:
+        self._service = service
         # Of the bytes that the origin has, for each session all of whose bytes passed here.
         self._checksums: dict[tuple[ObjectUrl, str], Checksums] = {}
 
@@ -77,8 +77,10 @@ class Sessions:
         fields |= await request.fields()
         url = named_object(bucket, terms, fields)
         checksums = Checksums(declared_checksums(request, fields))
-        start = gcs_origin(self._engine).changes.start_session
-        given = await self._engine.writes.send(url, partial(start, url, terms, placed(fields, url)))
+        start = gcs_origin(self._service).changes.start_session
+        given = await self._service.writes.send(
+            url, partial(start, url, terms, placed(fields, url))
+        )
         self._remember(url, given["upload_id"], checksums)
         query = {name: value for name, value in given.items() if name in _SESSION_PARAMETERS}
         query |= {"uploadType": "resumable", "name": url.key}
@@ -94,26 +96,26 @@ class Sessions:
         is_marked = query.pop(_UNCACHED, None) is not None
         terms = Terms(query, request.headers(_CHUNK_HEADERS))
         url, upload_id = named_object(bucket, terms, {}), query["upload_id"]
-        writes = self._engine.writes
+        writes = self._service.writes
         writes.check(url)
         if request.http.method == "DELETE":
             self._end(url, upload_id)
-            cancel = gcs_origin(self._engine).changes.cancel_session
+            cancel = gcs_origin(self._service).changes.cancel_session
             await writes.send(url, partial(cancel, url, terms))
             return web.Response(status=CANCELLED, reason="Client Closed Request")
 
-        with writes.uploads.session(url, upload_id) as stash:
+        with writes.uploads.session(url, upload_id) as spool:
             may_cache = not (is_marked or has_customer_key(terms))
-            result = await self._take(request, url, terms, stash, may_cache)
+            result = await self._take(request, url, terms, spool, may_cache)
         if isinstance(result, int):
             return _incomplete(request, result)
         self._end(url, upload_id)
         return json_response(relinked(request.root, url, result))
 
     async def _take(
-        self, request: GcsRequest, url: ObjectUrl, terms: Terms, stash: Stash, may_cache: bool
+        self, request: GcsRequest, url: ObjectUrl, terms: Terms, spool: Spool, may_cache: bool
     ) -> Document | int:
-        writes, upload_id = self._engine.writes, terms.query["upload_id"]
+        writes, upload_id = self._service.writes, terms.query["upload_id"]
         chunk = _Chunk.of(request.http)
         pieces: AsyncIterable[bytes] = stream_body(request.http)
         checksums = self._checksums.get((url, upload_id))
@@ -123,8 +125,8 @@ class Sessions:
         else:
             checksums = None
         if may_cache and chunk.offset is not None and chunk.size != 0:
-            pieces = stash.tee(pieces, chunk.offset)
-        send_chunk = partial(gcs_origin(self._engine).changes.send_chunk, url, terms)
+            pieces = spool.tee(pieces, chunk.offset)
+        send_chunk = partial(gcs_origin(self._service).changes.send_chunk, url, terms)
 
         if chunk.is_last:
             async with writes.changing(url) as change:
@@ -132,21 +134,21 @@ class Sessions:
                 if not isinstance(result, int) and _object_of(result, url) == url:
                     info = info_in(result, url)
                     is_ours = checksums is None or checksums.describe(info)
-                    if may_cache and is_ours and info.size == stash.size:
+                    if may_cache and is_ours and info.size == spool.size:
                         # Without the info: a finished session repeats its answer for days.
-                        change.keep(stash, info.version)
+                        change.keep(spool, info.version)
                     return result
         else:
             result = await writes.send_body(url, send_chunk, pieces, chunk.size)
 
         if isinstance(result, int):
-            stash.truncate(result)
+            spool.truncate(result)
             if checksums is not None and checksums.size == result:
                 self._remember(url, upload_id, checksums)
         else:
             # An earlier request finished it, or the session is for another object than it says.
-            self._engine.forget(str(_object_of(result, url)))
-            await self._engine.cache.settle()
+            self._service.forget(str(_object_of(result, url)))
+            await self._service.cache.settle()
         return result
 
     def _remember(self, url: ObjectUrl, upload_id: str, checksums: Checksums) -> None:
@@ -157,7 +159,7 @@ class Sessions:
 
     def _end(self, url: ObjectUrl, upload_id: str) -> None:
         self._checksums.pop((url, upload_id), None)
-        self._engine.writes.uploads.drop(url, upload_id)
+        self._service.writes.uploads.drop(url, upload_id)
 
 
 def _object_of(resource: Document, url: ObjectUrl) -> ObjectUrl:

@@ -5,9 +5,8 @@ from functools import partial
 
 from aiohttp import hdrs
 
-from cacheproxy._daemon.engine.engine import Engine
-from cacheproxy._daemon.origin.gcs_answers import Document, info_in
-from cacheproxy._daemon.origin.gcs_changes import Terms
+from cacheproxy._daemon.origin.gcs.answers import Document, info_in
+from cacheproxy._daemon.origin.gcs.changes import Terms
 from cacheproxy._daemon.server.bodies import stream_body
 from cacheproxy._daemon.server.gcs.checksums import Checksums, declared_checksums
 from cacheproxy._daemon.server.gcs.multipart import TwoParts
@@ -15,6 +14,7 @@ from cacheproxy._daemon.server.gcs.origins import gcs_origin
 from cacheproxy._daemon.server.gcs.requests import CONDITIONS, CUSTOMER_KEY, GcsRequest
 from cacheproxy._daemon.server.gcs.resources import FIELD_OF_CHECKSUM
 from cacheproxy._daemon.server.s3.documents import not_implemented
+from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.urls import ObjectUrl, make_url
 
@@ -27,35 +27,35 @@ _SHORT_BODY_BYTES = 256 * 2**10
 
 
 async def simple_upload(
-    engine: Engine, request: GcsRequest, bucket: ObjectUrl
+    service: CacheService, request: GcsRequest, bucket: ObjectUrl
 ) -> tuple[ObjectUrl, Document]:
     http, terms = request.http, upload_terms(request)
     url = named_object(bucket, terms, {})
     fields = described(terms, request.headers(["content-type"]).get("content-type"))
     return url, await store(
-        engine, request, url, terms, fields, stream_body(http), http.content_length
+        service, request, url, terms, fields, stream_body(http), http.content_length
     )
 
 
 async def multipart_upload(
-    engine: Engine, request: GcsRequest, bucket: ObjectUrl
+    service: CacheService, request: GcsRequest, bucket: ObjectUrl
 ) -> tuple[ObjectUrl, Document]:
     http, terms = request.http, upload_terms(request)
     if "name" in terms.query:
-        engine.writes.check(named_object(bucket, terms, {}))
+        service.writes.check(named_object(bucket, terms, {}))
     parts = TwoParts(http.headers.get(hdrs.CONTENT_TYPE, ""), stream_body(http))
     fields = described(terms, None) | await parts.fields()
     url = named_object(bucket, terms, fields)
-    engine.writes.check(url)
+    service.writes.check(url)
     chunks, size = parts.media(), None
     if http.content_length is not None and http.content_length <= _SHORT_BODY_BYTES:
         body = b"".join([chunk async for chunk in chunks])
         chunks, size = _once(body), len(body)
-    return url, await store(engine, request, url, terms, fields, chunks, size)
+    return url, await store(service, request, url, terms, fields, chunks, size)
 
 
 async def store(
-    engine: Engine,
+    service: CacheService,
     request: GcsRequest,
     url: ObjectUrl,
     terms: Terms,
@@ -69,16 +69,16 @@ async def store(
     checksums = Checksums(declared)
     chunks = checksums.passing(chunks, is_last=True)
     may_cache = not has_customer_key(terms)
-    upload = partial(gcs_origin(engine).changes.upload, url, terms, placed(fields, url))
-    writes = engine.writes
-    with writes.stash(url) as stash:
+    upload = partial(gcs_origin(service).changes.upload, url, terms, placed(fields, url))
+    writes = service.writes
+    with writes.spool(url) as spool:
         async with writes.changing(url) as change:
             resource = await writes.send_body(
-                url, upload, stash.tee(chunks) if may_cache else chunks, size
+                url, upload, spool.tee(chunks) if may_cache else chunks, size
             )
             info = info_in(resource, url)
             if may_cache and checksums.describe(info):
-                change.keep(stash, info.version, info)
+                change.keep(spool, info.version, info)
     return resource
 
 

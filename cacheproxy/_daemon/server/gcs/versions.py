@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cacheproxy._daemon.objects import ObjectInfo
+from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.server.gcs.refusals import NotModifiedError
 from cacheproxy._daemon.server.gcs.requests import CONDITIONS, CUSTOMER_KEY, GcsRequest
 from cacheproxy._daemon.server.s3.requests import whole_number

@@ -2,13 +2,13 @@
 
 from aiohttp import web
 
-from cacheproxy._daemon.engine.engine import Engine
 from cacheproxy._daemon.server.gcs.downloads import Downloads
 from cacheproxy._daemon.server.gcs.metadata import answer_bucket
 from cacheproxy._daemon.server.gcs.requests import FOR_US, GcsRequest
 from cacheproxy._daemon.server.gcs.xml_writes import PARAMETER_OF_HEADER, answer_write
 from cacheproxy._daemon.server.s3 import listing
 from cacheproxy._daemon.server.s3.documents import not_implemented
+from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.urls import ObjectUrl, make_url, percent_decode
 
@@ -16,8 +16,8 @@ _OLD_SIGNATURE = ("GoogleAccessId", "Expires", "Signature")
 
 
 class XmlApi:
-    def __init__(self, engine: Engine, downloads: Downloads) -> None:
-        self._engine = engine
+    def __init__(self, service: CacheService, downloads: Downloads) -> None:
+        self._service = service
         self._downloads = downloads
 
     async def answer(self, given: GcsRequest, path: str) -> web.StreamResponse:
@@ -25,12 +25,12 @@ class XmlApi:
         if url.key and method in ("GET", "HEAD"):
             return await self._downloads.answer(request, url)
         if url.key:
-            return await answer_write(self._engine, request, url)
+            return await answer_write(self._service, request, url)
         if method == "GET":
             query = request.parameters(*listing.PARAMETERS)
-            return await listing.answer_listing(self._engine, url, query)
+            return await listing.answer_listing(self._service, url, query)
         if method == "HEAD":
-            await answer_bucket(self._engine, request, url)
+            await answer_bucket(self._service, request, url)
             return web.Response()
         raise not_implemented(f"{method} on a bucket")
 

@@ -7,12 +7,11 @@ from itertools import pairwise
 import msgspec
 from aiohttp import hdrs, web
 
-from cacheproxy._daemon.engine.engine import Engine
-from cacheproxy._daemon.objects import ObjectInfo
+from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.base import Part, WriteOptions
-from cacheproxy._daemon.origin.gcs_answers import FIELD_OF_HEADER, USER_METADATA, Document, info_in
-from cacheproxy._daemon.origin.gcs_changes import Terms
-from cacheproxy._daemon.origin.gcs_writes import fields_of
+from cacheproxy._daemon.origin.gcs.answers import FIELD_OF_HEADER, USER_METADATA, Document, info_in
+from cacheproxy._daemon.origin.gcs.changes import Terms
+from cacheproxy._daemon.origin.gcs.writes import fields_of
 from cacheproxy._daemon.origin.refusals import no_such_upload, unintelligible
 from cacheproxy._daemon.server.bodies import stream_body
 from cacheproxy._daemon.server.gcs import changes
@@ -23,6 +22,7 @@ from cacheproxy._daemon.server.s3.documents import elements, not_implemented, xm
 from cacheproxy._daemon.server.s3.lists import Shape, read_list
 from cacheproxy._daemon.server.s3.payload import Payload
 from cacheproxy._daemon.server.s3.requests import S3Request, whole_number
+from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol.errors import InvalidRequestError, LimitExceededError
 from cacheproxy._protocol.urls import ObjectUrl, parse_url, percent_decode, shown
 
@@ -44,28 +44,28 @@ _PARTS = Shape("CompleteMultipartUpload", "Part", 10_000, ("PartNumber", "ETag")
 _MAX_CARRIED_BYTES = 3000
 
 
-async def answer_write(engine: Engine, request: GcsRequest, url: ObjectUrl) -> web.Response:
+async def answer_write(service: CacheService, request: GcsRequest, url: ObjectUrl) -> web.Response:
     method, in_parts = request.http.method, "uploadId" in request.query
     if method == "PUT" and in_parts:
-        return await _put_part(engine, request, url)
+        return await _put_part(service, request, url)
     if method == "PUT":
         put = _copy if _COPY_SOURCE in request.http.headers else _put
-        return await put(engine, request, url)
+        return await put(service, request, url)
     if method == "POST" and "uploads" in request.query:
-        return await _start_upload(engine, request, url)
+        return await _start_upload(service, request, url)
     if method == "POST" and in_parts:
-        return await _finish_upload(engine, request, url)
+        return await _finish_upload(service, request, url)
     if method != "DELETE":
         raise not_implemented(f"this {method} on an object in the XML API")
     _headers(request)
     if in_parts:
-        await engine.writes.objects.abort_upload(url, _upload_of(engine, request, url)[0])
+        await service.writes.objects.abort_upload(url, _upload_of(service, request, url)[0])
     else:
-        await changes.delete(engine, request, url)
+        await changes.delete(service, request, url)
     return web.Response(status=204)
 
 
-async def _put(engine: Engine, request: GcsRequest, url: ObjectUrl) -> web.Response:
+async def _put(service: CacheService, request: GcsRequest, url: ObjectUrl) -> web.Response:
     http, terms = (
         request.http,
         Terms(request.parameters(*CONDITIONS), request.headers(CUSTOMER_KEY)),
@@ -73,16 +73,16 @@ async def _put(engine: Engine, request: GcsRequest, url: ObjectUrl) -> web.Respo
     options = _options(request, *CUSTOMER_KEY, *_CHECKSUMS)
     fields = fields_of(options) | _stated_md5(request)
     chunks, size = stream_body(http), http.content_length
-    info = info_in(await store(engine, request, url, terms, fields, chunks, size), url)
+    info = info_in(await store(service, request, url, terms, fields, chunks, size), url)
     return web.Response(headers=_version_headers(info))
 
 
-async def _copy(engine: Engine, request: GcsRequest, url: ObjectUrl) -> web.Response:
+async def _copy(service: CacheService, request: GcsRequest, url: ObjectUrl) -> web.Response:
     named = _headers(request, _COPY_SOURCE)[_COPY_SOURCE]
     source = parse_url(f"gs://{percent_decode(named.removeprefix('/'))}")
     # The JSON API may take several calls for what is one request here.
     while True:
-        progress = await changes.copy(engine, request, "rewriteTo", source, url, {})
+        progress = await changes.copy(service, request, "rewriteTo", source, url, {})
         if "resource" in progress:
             break
         if not isinstance(token := progress.get("rewriteToken"), str):
@@ -92,7 +92,7 @@ async def _copy(engine: Engine, request: GcsRequest, url: ObjectUrl) -> web.Resp
     return xml_response("CopyObjectResult", elements(ETag=info.etag), _version_headers(info))
 
 
-async def _start_upload(engine: Engine, request: GcsRequest, url: ObjectUrl) -> web.Response:
+async def _start_upload(service: CacheService, request: GcsRequest, url: ObjectUrl) -> web.Response:
     request.parameters("uploads")
     options = _options(request)
     carried = msgspec.json.encode(options)
@@ -101,14 +101,14 @@ async def _start_upload(engine: Engine, request: GcsRequest, url: ObjectUrl) -> 
             f"an upload in parts takes {_MAX_CARRIED_BYTES:,} bytes of metadata: send less, or "
             "use a resumable upload"
         )
-    upload = await engine.writes.objects.start_upload(url, options)
+    upload = await service.writes.objects.start_upload(url, options)
     upload_id = f"{upload.id}.{urlsafe_b64encode(carried).decode().rstrip('=')}"
     inner = elements(Bucket=url.bucket, Key=url.key, UploadId=upload_id)
     return xml_response("InitiateMultipartUploadResult", inner)
 
 
-async def _put_part(engine: Engine, request: GcsRequest, url: ObjectUrl) -> web.Response:
-    upload_id, _ = _upload_of(engine, request, url, "partNumber")
+async def _put_part(service: CacheService, request: GcsRequest, url: ObjectUrl) -> web.Response:
+    upload_id, _ = _upload_of(service, request, url, "partNumber")
     _headers(request, *_CHECKSUMS, *FIELD_OF_HEADER, USER_METADATA)
     number, size = _part_number(request.query.get("partNumber", "")), request.http.content_length
     if size is None:
@@ -118,13 +118,15 @@ async def _put_part(engine: Engine, request: GcsRequest, url: ObjectUrl) -> web.
     chunks = checksums.passing(stream_body(request.http), is_last=True)
     # The offset is a guess, by which the cache cuts its blocks.
     part = Part(number, (number - 1) * size, size)
-    tag = await engine.writes.objects.put_part(url, upload_id, part, chunks, declared.get("md5"))
+    tag = await service.writes.objects.put_part(url, upload_id, part, chunks, declared.get("md5"))
     hashes = _hash_header(checksums.values().items())
     return web.Response(headers={hdrs.ETAG: f'"{tag}"', **hashes})
 
 
-async def _finish_upload(engine: Engine, request: GcsRequest, url: ObjectUrl) -> web.Response:
-    upload_id, options = _upload_of(engine, request, url)
+async def _finish_upload(
+    service: CacheService, request: GcsRequest, url: ObjectUrl
+) -> web.Response:
+    upload_id, options = _upload_of(service, request, url)
     _headers(request, *FIELD_OF_HEADER, USER_METADATA)
     payload = Payload(S3Request(request.http, url, {}, {}))
     listed = await read_list(payload, request.headers(["content-md5"]), _PARTS, request.bodies)
@@ -133,17 +135,17 @@ async def _finish_upload(engine: Engine, request: GcsRequest, url: ObjectUrl) ->
     ]
     if any(part.number >= later.number for part, later in pairwise(parts)):
         raise InvalidRequestError("the parts are out of order: list them by rising number")
-    written = await engine.writes.objects.finish_upload(url, upload_id, parts, options)
+    written = await service.writes.objects.finish_upload(url, upload_id, parts, options)
     inner = elements(Bucket=url.bucket, Key=url.key, ETag=written.etag)
     headers = None if written.info is None else _version_headers(written.info)
     return xml_response("CompleteMultipartUploadResult", inner, headers)
 
 
 def _upload_of(
-    engine: Engine, request: GcsRequest, url: ObjectUrl, *parameters: str
+    service: CacheService, request: GcsRequest, url: ObjectUrl, *parameters: str
 ) -> tuple[str, WriteOptions]:
     given = request.parameters("uploadId", *parameters).get("uploadId", "")
-    engine.writes.check(url)
+    service.writes.check(url)
     upload_id, _, carried = given.partition(".")
     try:
         options = msgspec.json.decode(urlsafe_b64decode(carried + "=="), type=WriteOptions)

@@ -11,13 +11,13 @@ from aiohttp import web
 from msgspec import Struct
 
 from cacheproxy._daemon.blocks import blocks_between
-from cacheproxy._daemon.engine.engine import Engine
-from cacheproxy._daemon.engine.read import Read
+from cacheproxy._daemon.read.stream import Read
 from cacheproxy._daemon.server.bodies import Body, BodyBudget
 from cacheproxy._daemon.server.native.documents import Document, Emptied, RangedEntry, Schema
 from cacheproxy._daemon.server.native.requests import checked_job
 from cacheproxy._daemon.server.objects import RESTARTS
 from cacheproxy._daemon.server.reply import Reply, next_piece
+from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol import frames
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import (
@@ -49,9 +49,11 @@ _REQUEST = Schema(_Options, list[str | RangedEntry], '{"urls": ["s3://bucket/key
 
 
 class Batches:
-    def __init__(self, engine: Engine, budget: BodyBudget, lines: str, *, max_ahead: int) -> None:
+    def __init__(
+        self, service: CacheService, budget: BodyBudget, lines: str, *, max_ahead: int
+    ) -> None:
         """``max_ahead`` bounds the reads that all batches together hold open ahead of need."""
-        self.engine = engine
+        self.service = service
         self.spare_opens = max_ahead
         self._budget = budget
         self._lines = f"{lines}Content-Type: {frames.CONTENT_TYPE}\r\n"
@@ -74,11 +76,11 @@ class Batches:
         index = turn_began_at = brought_in = 0
         while index < len(window.urls):
             urls = window.unopened(index, _OBJECTS_PER_TURN)
-            sent = self.engine.read_many_now(urls, window.job, send_hit) if urls else 0
+            sent = self.service.read_many_now(urls, window.job, send_hit) if urls else 0
             if not sent and index >= brought_in:
                 # Its file may have left the page cache, and then the next ones have too.
                 coming = window.urls[index : index + _WINDOW_OBJECTS]
-                brought_in = index + await self.engine.bring_in(coming)
+                brought_in = index + await self.service.bring_in(coming)
             if not sent:
                 await _add_frame(request, reply, window, index)
             index += sent or 1
@@ -145,7 +147,7 @@ class _Window:
             raise
         # A range costs the blocks that it touches.
         size = min(read.info.size, len(blocks_between(read.start, read.end)) * BLOCK_BYTES)
-        fitting = int(_WINDOW_SHARE * self._batches.engine.memory.limit_bytes) // max(1, size)
+        fitting = int(_WINDOW_SHARE * self._batches.service.memory.limit_bytes) // max(1, size)
         self._width = max(_MIN_WINDOW_OBJECTS, min(_WINDOW_OBJECTS, fitting))
         if read.result in ("miss", "waited"):
             self._widen(index)
@@ -178,7 +180,7 @@ class _Window:
     async def _open(self, index: int) -> Read:
         url, ranged = parse_url(self.urls[index]), self._ranges.get(index)
         byte_range = None if ranged is None else ranged.byte_range()
-        return await self._batches.engine.open(url, byte_range, fresh=self._is_fresh, job=self.job)
+        return await self._batches.service.open(url, byte_range, fresh=self._is_fresh, job=self.job)
 
     def _abandon(self, task: asyncio.Task[Read]) -> None:
         if task.cancel():

@@ -9,7 +9,7 @@ from aiohttp import web
 from multidict import istr
 from prometheus_client.exposition import choose_encoder
 
-from cacheproxy._daemon.objects import ObjectInfo
+from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.headers import header_lines
 from cacheproxy._daemon.server.listener import INERT_HEADERS, connection_of
@@ -69,15 +69,15 @@ class NativeFront:
     probes = frozenset({"/healthz", "/readyz"})
 
     def __init__(self, context: Context) -> None:
-        engine = context.engine
+        service = context.service
         self._context = context
         self._lines = header_lines([(_INSTANCE, context.instance)])
         self._stream_lines = self._lines + header_lines(INERT_HEADERS.items())
-        self._objects = Objects(engine, self._describe)
+        self._objects = Objects(service, self._describe)
         max_ahead = min(_MAX_OPENS_AHEAD, 2 * context.connections.limit)
-        batches = Batches(engine, context.bodies, self._stream_lines, max_ahead=max_ahead)
-        locator = Locator(engine, context.bodies, self._stream_lines)
-        manifests = self._manifests = Manifests(engine.jobs, context.bodies)
+        batches = Batches(service, context.bodies, self._stream_lines, max_ahead=max_ahead)
+        locator = Locator(service, context.bodies, self._stream_lines)
+        manifests = self._manifests = Manifests(service.jobs, context.bodies)
         self._writes = NativeWrites(context)
         self.routes: dict[str, dict[str, Handler]] = {
             "/v1/read": {"POST": batches.answer},
@@ -167,7 +167,7 @@ class NativeFront:
         return self._response(msgspec.json.encode(value) + b"\n", "application/json", status)
 
     async def _list(self, request: web.BaseRequest) -> web.StreamResponse:
-        return await answer_listing(request, self._context.engine, self._stream_lines)
+        return await answer_listing(request, self._context.service, self._stream_lines)
 
     async def _post_manifest(self, request: web.BaseRequest) -> web.Response:
         status = await self._manifests.post(request)
@@ -184,7 +184,7 @@ class NativeFront:
             return connections.displaced == displaced
 
         with (
-            self._context.engine.jobs.holding(name, has_left) as ended,
+            self._context.service.jobs.holding(name, has_left) as ended,
             Reply(request, 200, self._stream_lines, None) as reply,
         ):
             await reply.flush()
@@ -193,18 +193,18 @@ class NativeFront:
             return await reply.finish()
 
     async def _expected(self, request: web.BaseRequest) -> dict[str, bool]:
-        url, engine = parse_url(query_of(request, "url").get("url", "")), self._context.engine
-        engine.access.check_read(url)
-        return {"expected": engine.jobs.expects(str(url))}
+        url, service = parse_url(query_of(request, "url").get("url", "")), self._context.service
+        service.access.check_read(url)
+        return {"expected": service.jobs.expects(str(url))}
 
     async def _close_job(self, request: web.BaseRequest, name: str) -> web.Response:
-        self._context.engine.jobs.close_job(name)
+        self._context.service.jobs.close_job(name)
         return web.Response(status=204, headers={_INSTANCE: self._context.instance})
 
     async def _evict(self, request: web.BaseRequest) -> dict[str, int]:
         fields = await read_fields(request, self._context.bodies, _EVICTION)
         url = parse_prefix(fields.prefix)
-        objects, size = await self._context.engine.evict(url, may_glob=fields.glob)
+        objects, size = await self._context.service.evict(url, may_glob=fields.glob)
         return {"objects": objects, "bytes": size}
 
     async def _status(self, request: web.BaseRequest) -> object:

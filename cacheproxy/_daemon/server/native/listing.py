@@ -8,11 +8,11 @@ from urllib.parse import quote
 import msgspec
 from aiohttp import web
 
-from cacheproxy._daemon.engine.engine import Engine
-from cacheproxy._daemon.engine.patterns import Listed
-from cacheproxy._daemon.objects import ListedObject
+from cacheproxy._daemon.model import ListedObject
+from cacheproxy._daemon.origin.patterns import Listed
 from cacheproxy._daemon.server.native.requests import query_of
 from cacheproxy._daemon.server.reply import Reply
+from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol.errors import CacheProxyError, InvalidRequestError, error_to_json
 from cacheproxy._protocol.globs import has_wildcard
 from cacheproxy._protocol.urls import ObjectUrl, parse_prefix, shown
@@ -22,11 +22,11 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 
 
 async def answer_listing(
-    request: web.BaseRequest, engine: Engine, lines: str
+    request: web.BaseRequest, service: CacheService, lines: str
 ) -> web.StreamResponse:
     url, may_glob, delimiter = _read_query(request)
-    listed = Listed(engine.list_page, url)
-    pages = _one_level(engine, url, delimiter) if delimiter else _all_objects(listed, may_glob)
+    listed = Listed(service.list_page, url)
+    pages = _one_level(service, url, delimiter) if delimiter else _all_objects(listed, may_glob)
     async with aclosing(pages):
         page = await anext(pages, None)
         lines += "Content-Type: application/x-ndjson\r\n"
@@ -69,11 +69,13 @@ async def _all_objects(listed: Listed, may_glob: bool) -> AsyncGenerator[_Lines]
             yield [_object_line(root, each) for each in batch]
 
 
-async def _one_level(engine: Engine, prefix: ObjectUrl, delimiter: str) -> AsyncGenerator[_Lines]:
+async def _one_level(
+    service: CacheService, prefix: ObjectUrl, delimiter: str
+) -> AsyncGenerator[_Lines]:
     root = str(prefix._replace(key=""))
     token = None
     while True:
-        page = await engine.list_page(prefix, delimiter=delimiter, token=token)
+        page = await service.list_page(prefix, delimiter=delimiter, token=token)
         found = [_object_line(root, listed) for listed in page.objects]
         found += [{"prefix": root + folder} for folder in page.prefixes]
         yield sorted(found, key=lambda line: line.get("url") or line["prefix"])

@@ -9,13 +9,13 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from cacheproxy._daemon.engine.direct import Grant
-from cacheproxy._daemon.engine.direct_blocks import Report
-from cacheproxy._daemon.engine.engine import Engine
+from cacheproxy._daemon.read.direct import Grant
+from cacheproxy._daemon.read.direct_blocks import Report
 from cacheproxy._daemon.server.bodies import Body, BodyBudget
 from cacheproxy._daemon.server.native.documents import Count
 from cacheproxy._daemon.server.native.requests import checked_job
 from cacheproxy._daemon.server.reply import Reply
+from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import InvalidRequestError, LimitExceededError
 from cacheproxy._protocol.limits import (
@@ -68,8 +68,8 @@ _as_uri = lru_cache(maxsize=1)(Path.as_uri)
 
 
 class Locator:
-    def __init__(self, engine: Engine, budget: BodyBudget, lines: str) -> None:
-        self._engine = engine
+    def __init__(self, service: CacheService, budget: BodyBudget, lines: str) -> None:
+        self._service = service
         self._budget = budget
         self._lines = f"{lines}Content-Type: application/json\r\nCache-Control: no-store\r\n"
 
@@ -77,8 +77,8 @@ class Locator:
         asked = await self._read_request(request, *_OBJECTS)
         if len(asked.urls) > MAX_LOCATE_URLS:
             raise LimitExceededError(f"at most {MAX_LOCATE_URLS} URLs are located at once: {_CURE}")
-        direct, urls, job = self._engine.direct, asked.urls, checked_job(asked.job)
-        arrived_at = self._engine.clock()
+        direct, urls, job = self._service.direct, asked.urls, checked_job(asked.job)
+        arrived_at = self._service.clock()
         try:
             if not (asked.in_order and urls):
                 grant = await direct.locate(urls, job)
@@ -97,7 +97,7 @@ class Locator:
     async def answer_for_blocks(self, request: web.BaseRequest) -> web.StreamResponse:
         asked = await self._read_request(request, *_BLOCKS)
         url, job = parse_url(asked.url), checked_job(asked.job)
-        blocks, arrived_at = self._engine.direct_blocks, self._engine.clock()
+        blocks, arrived_at = self._service.direct_blocks, self._service.clock()
         if asked.report is not None:
             report = Report(asked.report.id, asked.report.read)
             blocks.report(url, asked.etag, report, job, reads_on=asked.block is not None)
@@ -108,13 +108,13 @@ class Locator:
 
     def _take_report(self, report: _Report | None) -> None:
         if report is not None:
-            self._engine.direct.report(report.grant, report.tried, report.failed)
+            self._service.direct.report(report.grant, report.tried, report.failed)
 
     def _describe(self, grant: Grant, arrived_at: float) -> dict[str, object]:
         return {
             "valid_s": round(grant.until - arrived_at, 4),
             # Percent-encoded, since a path need not be UTF-8.
-            "folder": _as_uri(self._engine.blocks_folder),
+            "folder": _as_uri(self._service.blocks_folder),
             "owner": os.geteuid(),
             "files": [
                 block and (block.file_id, block.length, block.verified_mtime_ns)

@@ -9,8 +9,7 @@ from typing import TypeVar
 from aiohttp import web
 from msgspec import Struct
 
-from cacheproxy._daemon.engine.jobs import Jobs
-from cacheproxy._daemon.engine.status import ManifestStatus
+from cacheproxy._daemon.prefetch.jobs import Jobs
 from cacheproxy._daemon.server.bodies import Body, BodyBudget
 from cacheproxy._daemon.server.completion import run_to_completion
 from cacheproxy._daemon.server.listener import connection_of
@@ -23,6 +22,7 @@ from cacheproxy._daemon.server.native.documents import (
     check_entries,
 )
 from cacheproxy._daemon.server.native.requests import checked_job, query_of, read_fields
+from cacheproxy._daemon.status import ManifestStatus
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.limits import MAX_MANIFEST_REQUEST_BYTES
 from cacheproxy._protocol.urls import shown

@@ -10,8 +10,8 @@ from cacheproxy._daemon.server.context import Context
 
 
 def daemon_status(context: Context) -> dict[str, Any]:
-    engine = context.engine
-    counters = engine.counters
+    service = context.service
+    counters = service.counters
     return {
         "version": context.version,
         "instance": context.instance,
@@ -21,18 +21,18 @@ def daemon_status(context: Context) -> dict[str, Any]:
         "access": {
             **context.origin_access,
             "token": context.guards.token is not None,
-            "allow": engine.settings.allow,
-            "allow_write": engine.settings.allow_write,
+            "allow": service.settings.allow,
+            "allow_write": service.settings.allow_write,
         },
         "cpu": {"used_s": time.process_time(), "waited_s": _core_wait_s(), "cores": _cores()},
         "connections": {"open": len(context.connections), "limit": context.connections.limit},
-        "cache": engine.usage(),
+        "cache": service.usage(),
         "reads": counters.reads,
         "read_bytes": counters.read_bytes,
         "read_errors": dict(counters.read_errors),
         "waited_s": counters.blocked.total_s(time.monotonic()),
         "origins": {store: _origin_status(origin) for store, origin in counters.origins.items()},
-        "jobs": engine.jobs.statuses(),
+        "jobs": service.jobs.statuses(),
     }
 
 

@@ -41,9 +41,9 @@ class _Finish(_Start, kw_only=True):
 
 class NativeWrites:
     def __init__(self, context: Context) -> None:
-        self._engine = context.engine
+        self._service = context.service
         self._bodies = context.bodies
-        self._objects = context.engine.writes.objects
+        self._objects = context.service.writes.objects
         self.routes: dict[str, dict[str, Callable[..., Awaitable[object]]]] = {
             "/v1/checksums": {"GET": self._checksums},
             "/v1/writable": {"GET": self._check},
@@ -52,7 +52,7 @@ class NativeWrites:
         }
 
     async def answer(self, request: web.BaseRequest, url: ObjectUrl) -> object:
-        self._engine.writes.check(url)
+        self._service.writes.check(url)
         if request.raw_path.partition("?")[2]:
             # A read ignores it. Here that would overwrite or delete some other object.
             raise InvalidRequestError("a write takes no query: write a '?' in a key as %3F")
@@ -74,12 +74,12 @@ class NativeWrites:
         if fresh not in ("true", "false"):
             raise InvalidRequestError(f"fresh={shown(fresh)} is not a choice: use true or false")
         url = parse_url(_required(query, "url"))
-        info = await self._engine.stat(url, fresh=fresh == "true", complete=True)
+        info = await self._service.stat(url, fresh=fresh == "true", complete=True)
         return {"etag": info.etag, "checksums": dict(info.checksums)}
 
     async def _check(self, request: web.BaseRequest) -> object:
         url = parse_prefix(_required(query_of(request, "url"), "url"))
-        self._engine.writes.check(url)
+        self._service.writes.check(url)
         return {"url": str(url)}
 
     async def _start(self, request: web.BaseRequest) -> object:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from aiohttp import hdrs, web
 
-from cacheproxy._daemon.engine.writes_objects import ObjectWrites
 from cacheproxy._daemon.origin.base import ABSENT, WriteOptions
+from cacheproxy._daemon.write.objects import ObjectWriter
 from cacheproxy._protocol.errors import InvalidRequestError, LimitExceededError
 from cacheproxy._protocol.urls import ObjectUrl, shown
 from cacheproxy._protocol.writes import (
@@ -22,7 +22,7 @@ _NOT_IMPLEMENTED = re.compile(r"x-amz-.*|x-goog-.*|content-range|if-unmodified-s
 
 
 async def write_options(
-    writes: ObjectWrites, url: ObjectUrl, headers: Iterable[tuple[str, str]]
+    writes: ObjectWriter, url: ObjectUrl, headers: Iterable[tuple[str, str]]
 ) -> WriteOptions:
     stored: dict[str, str] = {}
     metadata: dict[str, str] = {}

@@ -1,1 +1,1 @@
-"""The S3 protocol, as a front on the engine."""
+"""The S3 protocol, as a front on the service."""

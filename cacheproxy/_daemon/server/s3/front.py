@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from cacheproxy._daemon.origin.s3 import as_s3
+from cacheproxy._daemon.origin.s3.origin import as_s3
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.s3 import listing
 from cacheproxy._daemon.server.s3.arguments import COPY_SOURCE
@@ -26,8 +26,8 @@ class S3Front:
     probes: frozenset[str] = frozenset()
 
     def __init__(self, context: Context) -> None:
-        self._engine = context.engine
-        reads, writes = Reads(context.engine), Writes(context)
+        self._service = context.service
+        reads, writes = Reads(context.service), Writes(context)
         # The first operation whose marks, parameters or headers, are all in the request is taken.
         # It then refuses any argument that it does not know, so ?acl is never a plain PUT.
         self.routes: dict[tuple[str, str], dict[tuple[str, ...], Handler]] = {
@@ -66,23 +66,23 @@ class S3Front:
         if owner := request.headers((EXPECTED_OWNER,)):
             # Only the origin knows who owns the bucket.
             await self._head_bucket(request._replace(query={}, amz=owner))
-        return await listing.answer_listing(self._engine, request.url, request.query)
+        return await listing.answer_listing(self._service, request.url, request.query)
 
     async def _head_bucket(self, request: S3Request) -> web.StreamResponse:
         url, headers = request.url, self._admit_to_bucket(request)
-        region = await self._engine.requests.ask(
+        region = await self._service.requests.ask(
             url, "stat", lambda origin: as_s3(origin).head_bucket(url, headers)
         )
         return web.Response(headers={"x-amz-bucket-region": region} if region else None)
 
     async def _location(self, request: S3Request) -> web.StreamResponse:
         url, headers = request.url, self._admit_to_bucket(request, "location")
-        region = await self._engine.requests.ask(
+        region = await self._service.requests.ask(
             url, "stat", lambda origin: as_s3(origin).bucket_location(url, headers)
         )
         return xml_response("LocationConstraint", as_text(region))
 
     def _admit_to_bucket(self, request: S3Request, *parameters: str) -> dict[str, str]:
         request.allow(parameters, (EXPECTED_OWNER,))
-        self._engine.access.check_bucket(request.url)
+        self._service.access.check_bucket(request.url)
         return request.headers((EXPECTED_OWNER,))

@@ -7,10 +7,10 @@ from urllib.parse import quote_plus
 
 from aiohttp import web
 
-from cacheproxy._daemon.engine.engine import Engine
-from cacheproxy._daemon.objects import ListedObject, ListPage
+from cacheproxy._daemon.model import ListedObject, ListPage
 from cacheproxy._daemon.server.s3.documents import as_text, elements, xml_response
 from cacheproxy._daemon.server.s3.requests import whole_number
+from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.urls import ObjectUrl, make_url, shown
 
@@ -22,7 +22,7 @@ _PAGE_KEYS = 1000
 
 
 async def answer_listing(
-    engine: Engine, bucket: ObjectUrl, query: Mapping[str, str]
+    service: CacheService, bucket: ObjectUrl, query: Mapping[str, str]
 ) -> web.Response:
     prefix = make_url(bucket.store, bucket.bucket, query.get("prefix", ""))
     delimiter = query.get("delimiter", "")
@@ -34,7 +34,7 @@ async def answer_listing(
 
     next_token = token
     while True:
-        page = await engine.list_page(
+        page = await service.list_page(
             prefix,
             delimiter=delimiter,
             token=next_token,

@@ -7,8 +7,8 @@ from functools import partial
 
 from aiohttp import hdrs
 
-from cacheproxy._daemon.engine.checksums import CRC_NAMES, Digest
-from cacheproxy._daemon.origin.s3_trailers import Trailer
+from cacheproxy._daemon.fill.checksums import CRC_NAMES, Digest
+from cacheproxy._daemon.origin.s3.trailers import Trailer
 from cacheproxy._daemon.server.bodies import stream_body
 from cacheproxy._daemon.server.s3.chunks import ChunkDecoder
 from cacheproxy._daemon.server.s3.documents import S3Error, not_implemented

@@ -10,10 +10,9 @@ from functools import lru_cache, partial
 
 from aiohttp import hdrs, web
 
-from cacheproxy._daemon.engine.engine import Engine
-from cacheproxy._daemon.objects import ObjectInfo
-from cacheproxy._daemon.origin.s3 import as_s3
-from cacheproxy._daemon.origin.s3_passing import PassedAnswer
+from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.origin.s3.forwarding import PassedAnswer
+from cacheproxy._daemon.origin.s3.origin import as_s3
 from cacheproxy._daemon.server.headers import OBJECT_LINES, header_lines
 from cacheproxy._daemon.server.objects import Describe, Objects
 from cacheproxy._daemon.server.reply import Reply, next_piece
@@ -23,6 +22,7 @@ from cacheproxy._daemon.server.s3.requests import (
     EXPECTED_OWNER,
     S3Request,
 )
+from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol.errors import (
     AccessDeniedError,
     NotFoundError,
@@ -47,8 +47,8 @@ class _NotTheCachedVersionError(Exception):
 
 
 class Reads:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, service: CacheService) -> None:
+        self._service = service
 
     async def answer(self, request: S3Request) -> web.StreamResponse:
         request.allow(_PARAMETERS, _AMZ)
@@ -56,7 +56,7 @@ class Reads:
             return await self._from_origin(request)
         if "partNumber" in request.query:
             return await self._part(request)
-        objects = Objects(self._engine, _describer(request))
+        objects = Objects(self._service, _describer(request))
         version_id = request.query.get("versionId")
         if version_id is None:
             if reply := objects.reply_now(request.http, str(request.url), None):
@@ -68,7 +68,7 @@ class Reads:
         with suppress(
             _NotTheCachedVersionError, NotFoundError, AccessDeniedError, OriginRefusedError
         ):
-            check(await self._engine.stat(request.url, complete=True))
+            check(await self._service.stat(request.url, complete=True))
             return await objects.answer(request.http, request.url, None, check=check)
         return await self._from_origin(request)
 
@@ -81,7 +81,7 @@ class Reads:
             with closing(await self._ask(request, "HEAD")) as head:
                 extent = None if hdrs.RANGE in request.http.headers else head.extent()
             if extent is not None:
-                with await self._engine.open(request.url, ByteRange(*extent)) as read:
+                with await self._service.open(request.url, ByteRange(*extent)) as read:
                     if read.info.etag == head.etag and (read.start, read.end) == extent:
                         first = await next_piece(request.http, read)
                         with _reply(request, head, f"X-Cache: {read.result}\r\n") as reply:
@@ -94,15 +94,15 @@ class Reads:
             closing(await self._ask(request, request.http.method)) as answer,
             _reply(request, answer, "X-Cache: bypass\r\n") as reply,
         ):
-            while piece := await self._engine.requests.progress(answer.read):
+            while piece := await self._service.requests.progress(answer.read):
                 reply.add(piece)
                 await reply.flush()
             return await reply.finish()
 
     async def _ask(self, request: S3Request, method: str) -> PassedAnswer:
-        url, headers, engine = request.url, request.headers(_PASSED), self._engine
-        engine.access.check_read(url)
-        return await engine.requests.download(
+        url, headers, service = request.url, request.headers(_PASSED), self._service
+        service.access.check_read(url)
+        return await service.requests.download(
             url, lambda origin: as_s3(origin).pass_read(method, url, headers, request.query)
         )
 

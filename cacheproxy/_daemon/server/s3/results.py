@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from cacheproxy._daemon.origin.s3_writes import Headers, Result
+from cacheproxy._daemon.origin.s3.writes import Headers, Result
 from cacheproxy._daemon.server.headers import PAGE_GUARD_LINES, header_lines
 from cacheproxy._daemon.server.reply import Reply
 from cacheproxy._daemon.server.s3.documents import (

@@ -10,9 +10,9 @@ from xml.etree.ElementTree import SubElement
 from aiohttp import web
 
 from cacheproxy._daemon.origin.refusals import no_such_upload
-from cacheproxy._daemon.origin.s3 import as_s3
-from cacheproxy._daemon.origin.s3_trailers import with_trailer
-from cacheproxy._daemon.origin.s3_writes import Acknowledgement, Result
+from cacheproxy._daemon.origin.s3.origin import as_s3
+from cacheproxy._daemon.origin.s3.trailers import with_trailer
+from cacheproxy._daemon.origin.s3.writes import Acknowledgement, Result
 from cacheproxy._daemon.origin.streams import RequestBody
 from cacheproxy._daemon.server.bodies import invite_body
 from cacheproxy._daemon.server.context import Context
@@ -32,22 +32,22 @@ _OF_PART = ("uploadId", "partNumber")
 
 class Writes:
     def __init__(self, context: Context) -> None:
-        self._access = context.engine.access
-        self._writes = context.engine.writes
-        self._writer = as_s3(context.engine.origins["s3"]).writer
+        self._access = context.service.access
+        self._writes = context.service.writes
+        self._writer = as_s3(context.service.origins["s3"]).writer
         self._bodies = context.bodies
 
     async def put(self, request: S3Request) -> web.StreamResponse:
         url, headers = request.url, self._admit(request, arguments.PUT)
         payload = Payload(request)
-        with self._writes.stash(url) as stash:
+        with self._writes.spool(url) as spool:
             is_kept = CUSTOMER_KEY.isdisjoint(headers)
             async with self._writes.changing(url) as change:
                 done = await self._send(
-                    request, headers, payload, stash.tee(payload) if is_kept else payload
+                    request, headers, payload, spool.tee(payload) if is_kept else payload
                 )
                 if is_kept:
-                    change.keep(stash, done.etag)
+                    change.keep(spool, done.etag)
         return _acknowledged(done)
 
     async def copy(self, request: S3Request) -> web.StreamResponse:
@@ -113,9 +113,9 @@ class Writes:
         payload, uploads = Payload(request), self._writes.uploads
         if not CUSTOMER_KEY.isdisjoint(headers):
             return _acknowledged(await self._send(request, headers, payload, payload))
-        with uploads.new_part(url, upload_id, number, payload.size) as stash:
-            done = await self._send(request, headers, payload, stash.tee(payload))
-            uploads.keep_part(url, upload_id, number, done.etag, stash)
+        with uploads.new_part(url, upload_id, number, payload.size) as spool:
+            done = await self._send(request, headers, payload, spool.tee(payload))
+            uploads.keep_part(url, upload_id, number, done.etag, spool)
         return _acknowledged(done)
 
     async def copy_part(self, request: S3Request) -> web.StreamResponse:
@@ -143,9 +143,9 @@ class Writes:
                 result = await self._ask(
                     request, headers, "CompleteMultipartUploadResult", body, on_wait=on_wait
                 )
-                with self._writes.uploads.join(url, request.query["uploadId"], parts) as stash:
+                with self._writes.uploads.join(url, request.query["uploadId"], parts) as spool:
                     if CUSTOMER_KEY.isdisjoint(headers):
-                        change.keep(stash, result.etag)
+                        change.keep(spool, result.etag)
             if (location := result.document.find("Location")) is not None:
                 path = request.http.raw_path.partition("?")[0]
                 location.text = f"{request.http.scheme}://{request.http.host}{quote(path, '/%')}"

@@ -38,6 +38,6 @@ def test_an_unchanged_client_reads_and_writes_through_the_cache(start_on_fake, f
     assert run.returncode == 0, run.stderr
     assert Api(fake_gcs.endpoint, api.bucket).get("out/large").body == LARGE
     # What the client wrote, it read back from the cache.
-    counters = api.daemon.engine.counters
+    counters = api.daemon.service.counters
     assert counters.read_bytes["hit"] >= len(LARGE)
     assert len(SEED) <= counters.origins["gs"].fetched_bytes < 3 * len(SEED)

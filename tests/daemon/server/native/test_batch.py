@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cacheproxy._daemon.engine.read import Read
+from cacheproxy._daemon.read.stream import Read
 from cacheproxy._daemon.server import reply
 from cacheproxy._demo.bucket import Synthetic
 from cacheproxy._protocol import frames
@@ -80,14 +80,14 @@ def test_a_failure_in_mid_body_keeps_the_frames_before_it(bucket, daemon, no_ret
 
 def test_a_paused_client_holds_one_read_and_can_resume(bucket, daemon, monkeypatch):
     monkeypatch.setattr(reply, "_LONG_PAUSE_S", 0.01)
-    opened, closed, real_open = [], set(), daemon.engine.open
+    opened, closed, real_open = [], set(), daemon.service.open
 
     async def recording_open(*arguments, **options):
         opened.append(await real_open(*arguments, **options))
         return opened[-1]
 
     real_close = Read.close
-    monkeypatch.setattr(daemon.engine, "open", recording_open)
+    monkeypatch.setattr(daemon.service, "open", recording_open)
     monkeypatch.setattr(Read, "close", lambda self: (closed.add(id(self)), real_close(self))[1])
     contents = [Synthetic(100_000, seed) for seed in range(300)]
     urls = [bucket.url(bucket.put(str(n), content).key) for n, content in enumerate(contents)]
@@ -129,7 +129,7 @@ def test_files_that_left_the_page_cache_are_asked_of_the_disk_together(
     read(daemon, urls)
     daemon.settle()
 
-    files = daemon.engine.cache.disk.files
+    files = daemon.service.cache.volume.files
     bring_in = files.bring_in
     monkeypatch.setattr(files, "bring_in", lambda ids: hints.append(len(ids)) or bring_in(ids))
     assert (read(daemon, urls), hints) == (bodies, [])
@@ -146,7 +146,7 @@ def test_a_hint_that_hangs_holds_up_no_batch(start_daemon, bucket, monkeypatch):
         bucket.put(key, b"body")
     read(daemon, urls)
     daemon.settle()
-    disk = daemon.engine.cache.disk
+    disk = daemon.service.cache.volume
     monkeypatch.setattr(disk.files, "bring_in", lambda file_ids: is_well.wait())
     monkeypatch.setattr("cacheproxy._daemon.store.files.read_nowait", not_in_memory)
     try:

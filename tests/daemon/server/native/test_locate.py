@@ -1,6 +1,6 @@
 import pytest
 
-from cacheproxy._daemon.engine import direct
+from cacheproxy._daemon.read import direct
 from cacheproxy._protocol import blockfile
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.limits import (

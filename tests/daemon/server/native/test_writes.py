@@ -11,8 +11,8 @@ from urllib.parse import quote
 
 import pytest
 
-from cacheproxy._daemon.engine.writes_objects import ABANDONED_AFTER_S
 from cacheproxy._daemon.origin.base import WriteOptions
+from cacheproxy._daemon.write.objects import ABANDONED_AFTER_S
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.urls import parse_url
 from tests.faults.readers import cache, metric, put_many, read, wrong_among
@@ -184,7 +184,7 @@ def test_a_body_that_fails_after_its_last_byte_stores_nothing(bucket, daemon, st
 
     url = parse_url(bucket.url("w/a", store))
     with pytest.raises(InvalidRequestError, match="trailer"):
-        daemon.call(daemon.engine.writes.objects.put, url, chunks(), size, WriteOptions(), None)
+        daemon.call(daemon.service.writes.objects.put, url, chunks(), size, WriteOptions(), None)
     eventually(lambda: not bucket.in_flight)
     assert bucket.get("w/a") is None
 
@@ -259,7 +259,7 @@ def test_a_write_needs_no_room_and_no_working_disk(bucket, start_daemon, path, m
     def fail(*_):
         raise OSError(errno.EIO, "Input/output error")
 
-    monkeypatch.setattr(daemon.engine.cache.disk.files, "write", fail)
+    monkeypatch.setattr(daemon.service.cache.volume.files, "write", fail)
     assert daemon.request("PUT", path, b"new").status == 200
     assert stored(bucket) == daemon.get(path).body == b"new"
 
@@ -292,10 +292,10 @@ def test_an_abandoned_upload_expires(bucket, start_daemon, store):
     daemon = start_daemon(*FLAGS, clock=lambda: now[0])
     upload = Upload(daemon, store)
     part = upload.put(1, 0, noise(5 * MIB))
-    assert daemon.engine.cache.space.used_bytes > 5 * MIB
+    assert daemon.service.cache.space.used_bytes > 5 * MIB
     now[0] += ABANDONED_AFTER_S + 1
-    daemon.call(daemon.engine.keep_house)
-    assert daemon.engine.cache.space.used_bytes == 0
+    daemon.call(daemon.service.keep_house)
+    assert daemon.service.cache.space.used_bytes == 0
     eventually(lambda: any(it.method == "DELETE" and it.status for it in bucket.log))
     assert upload.finish([part]).error["code"] == "upload_not_found"
 
@@ -339,11 +339,11 @@ def test_a_write_in_doubt_keeps_only_the_listings_of_its_key_from_the_cache(
 
 
 def test_a_delete_does_not_wait_for_another_keys_hung_fill(bucket, daemon, path, monkeypatch):
-    monkeypatch.setattr("cacheproxy._daemon.engine.cache._SETTLE_PATIENCE_S", 3600)
-    monkeypatch.setattr("cacheproxy._daemon.engine.writes._CATALOGUE_PATIENCE_S", 3600)
+    monkeypatch.setattr("cacheproxy._daemon.cache.index._SETTLE_PATIENCE_S", 3600)
+    monkeypatch.setattr("cacheproxy._daemon.write.writer._CATALOGUE_PATIENCE_S", 3600)
     bucket.put("w/a", b"old")
     bucket.put("other", b"x")
-    files, is_held, is_well = daemon.engine.cache.disk.files, Event(), Event()
+    files, is_held, is_well = daemon.service.cache.volume.files, Event(), Event()
     write = files.write
     monkeypatch.setattr(files, "write", lambda *it: (is_held.set(), is_well.wait(), write(*it)))
     try:
@@ -361,12 +361,12 @@ def test_an_idle_upload_gives_way_to_reads_and_can_still_be_finished(bucket, sta
     body, upload, dataset = noise(10 * MIB), Upload(daemon, store), put_many(bucket, 10, MIB)
     parts = [upload.put(n + 1, n * 5 * MIB, body[n * 5 * MIB :][: 5 * MIB]) for n in range(2)]
     now[0] += 60
-    daemon.call(daemon.engine.keep_house)
-    assert daemon.engine.cache.space.used_bytes > 10 * MIB, "nobody needs the room yet"
+    daemon.call(daemon.service.keep_house)
+    assert daemon.service.cache.space.used_bytes > 10 * MIB, "nobody needs the room yet"
     for _ in range(3):
         bucket.reset_counts()
         cache(daemon, dataset)
-        daemon.call(daemon.engine.keep_house)
+        daemon.call(daemon.service.keep_house)
     assert bucket.sent_bytes() == 0
     assert upload.finish(parts).status == 200
     assert stored(bucket) == read(daemon, upload.url) == body
@@ -398,24 +398,24 @@ def test_an_upload_with_a_request_under_way_is_not_idle(bucket, start_daemon, ba
         gate.wait()
         now[0] += 60
         assert not wrong_among(daemon, put_many(bucket, 15, MIB))
-        eventually(lambda: daemon.engine.counters.evicted_blocks)
-        daemon.call(daemon.engine.keep_house)
+        eventually(lambda: daemon.service.counters.evicted_blocks)
+        daemon.call(daemon.service.keep_house)
     assert (done.result() or upload.finish(parts)).status == 200
     assert (read(daemon, upload.url), bucket.sent_bytes("w/a")) == (body, 0)
 
 
 def test_the_old_versions_file_is_gone_before_the_answer(bucket, daemon, monkeypatch, background):
     """A client that holds a grant would read it in place."""
-    monkeypatch.setattr("cacheproxy._daemon.engine.writes.LEASE_S", 0)
+    monkeypatch.setattr("cacheproxy._daemon.write.writer.LEASE_S", 0)
     (url,) = bodies = put_many(bucket, 1, prefix="w/")
     cache(daemon, bodies)
-    files, is_held, is_well = daemon.engine.cache.disk.files, Event(), Event()
+    files, is_held, is_well = daemon.service.cache.volume.files, Event(), Event()
     delete = files.delete
     monkeypatch.setattr(files, "delete", lambda it: (is_held.set(), is_well.wait(), delete(it)))
     try:
         answer = background(daemon.request, "DELETE", url.replace("s3://", "/s3/"))
         assert is_held.wait(60)
-        daemon.call(daemon.engine.cache.ledger.flush)
+        daemon.call(daemon.service.cache.persistence.flush)
         daemon.status()
         assert not answer.done()
     finally:

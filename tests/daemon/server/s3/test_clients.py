@@ -32,7 +32,7 @@ def run(client: str, real) -> None:
 
 
 def fetched_bytes(real) -> int:
-    return real.daemon.engine.counters.origins["s3"].fetched_bytes
+    return real.daemon.service.counters.origins["s3"].fetched_bytes
 
 
 @pytest.mark.parametrize("client", [name for name in ENVIRONMENTS if name != "webdataset"])

@@ -1,0 +1,1 @@
+"""The index of what is on the disk, and its persistence."""

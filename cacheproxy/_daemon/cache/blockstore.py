@@ -1,0 +1,128 @@
+"""Which block files may go to a reader unread: by ``sendfile``, or by a client's own read.
+
+Bytes that pass through the daemon are checksummed each time. These do not, so they rest on an
+earlier checksum, which holds for the pages that were in memory then and not for the disk under
+them. It ends when a page is seen to be gone, when the file's time of change differs, and after
+``_VERIFIED_FOR_S``, since another program may have brought a page back from the disk unseen.
+"""
+
+import asyncio
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+
+from cacheproxy._daemon.blocks import Block
+from cacheproxy._daemon.cache.index import CacheIndex, file_of
+from cacheproxy._daemon.store.files import SMALL_BYTES, DamagedBlockError, seal_ns
+
+log = logging.getLogger(__name__)
+
+_VERIFIED_FOR_S = 60.0
+# The kernel stamps files by its tick. A second write within one would leave the time as it was.
+_TICK_S = 0.01
+_TICK_OF_WHOLE_SECONDS_S = 2.0
+_FILES_AT_ONCE = 16
+_JUST_FILLED_S = 1.0
+
+
+def mark_unverified(block: Block) -> None:
+    """Before anything that may bring its pages in from the disk."""
+    block.verified_at = -math.inf
+
+
+class BlockStore:
+    def __init__(self, cache: CacheIndex, clock: Callable[[], float]) -> None:
+        self._cache = cache
+        self._volume = cache.volume
+        self._files = cache.volume.files
+        self._clock = clock
+        self._has_warned = False
+
+    def was_verified(self, block: Block | None) -> bool:
+        """As far as is known without a look at its file. Also whether it is still cached."""
+        return (
+            block is not None and self._is_recent(block) and block.owner.block(block.index) is block
+        )
+
+    def is_verified(self, block: Block) -> bool:
+        """For a client, which checks the file's identity and time of change itself."""
+        # Its bytes were checked as they arrived.
+        is_new = block.prefetched and not block.verified_at and block.length <= SMALL_BYTES
+        if is_new and self._clock() - block.used_at < _JUST_FILLED_S:
+            block.verified_at, block.verified_mtime_ns = block.used_at, seal_ns(block.file_id)
+        return self._is_recent(block) and self.is_resident(block)
+
+    def is_verified_through(self, block: Block, fd: int) -> bool:
+        """For a file that the daemon has open."""
+        if not (
+            self._is_recent(block)
+            and self._files.is_unchanged_in_memory(fd, file_of(block), block.verified_mtime_ns)
+        ):
+            mark_unverified(block)
+            return False
+        return True
+
+    def is_resident(self, block: Block) -> bool:
+        if not self._files.is_resident(block.file_id, block.length):
+            mark_unverified(block)
+            return False
+        return True
+
+    async def verify(self, block: Block, fd: int, *, for_parts: bool = False) -> None:
+        """Checksum the whole file. Raises ``OSError`` and ``DamagedBlockError``."""
+        mark_unverified(block)
+        block.was_granted = False
+        began_at, modified_ns = self._clock(), os.fstat(fd).st_mtime_ns
+        age_s = abs(time.time_ns() - modified_ns) / 1e9
+        if age_s < _TICK_S:
+            await asyncio.sleep(_TICK_S - age_s)
+        if for_parts and not block.running_crcs:
+            block.running_crcs = await self._volume.verify(file_of(block), for_parts=True)
+        else:
+            await self._volume.verify(file_of(block))
+        if modified_ns % 10**9 or age_s >= _TICK_OF_WHOLE_SECONDS_S:
+            block.verified_at, block.verified_mtime_ns = began_at, modified_ns
+            if not self._has_warned and not self._files.is_in_memory(fd, block.length):
+                self._has_warned = True
+                log.warning(
+                    "a block that was just read does not show in the page cache. While that lasts "
+                    "each read is checksummed, which is slower: check that memory is not short, "
+                    "and that the file system and any sandbox allow mincore"
+                )
+
+    async def verify_all(self, blocks: list[Block]) -> None:
+        """Those that prove damaged leave the cache."""
+        has_hinted = False
+        for start in range(0, len(blocks), _FILES_AT_ONCE):
+            if not self._volume.is_healthy:
+                return
+            some, now = blocks[start : start + _FILES_AT_ONCE], self._clock()
+            if not (rest := [block for block in some if not self._verify_at_once(block, now)]):
+                await asyncio.sleep(0)
+                continue
+            if not has_hinted and rest[0].length <= SMALL_BYTES:
+                # Its file has left the page cache, and then the next ones have too.
+                has_hinted = True
+                await self._volume.bring_in([block.file_id for block in blocks[start:]])
+            await asyncio.gather(*map(self._open_and_verify, rest))
+
+    def _is_recent(self, block: Block) -> bool:
+        return 0 <= self._clock() - block.verified_at < _VERIFIED_FOR_S
+
+    def _verify_at_once(self, block: Block, now: float) -> bool:
+        if block.length > SMALL_BYTES or not self._files.is_sound_and_sealed(*file_of(block)):
+            return False
+        block.verified_at, block.verified_mtime_ns = now, seal_ns(block.file_id)
+        return True
+
+    async def _open_and_verify(self, block: Block) -> None:
+        try:
+            fd = await self._volume.open(file_of(block))
+            try:
+                await self.verify(block, fd)
+            finally:
+                self._volume.close(block.file_id, fd)
+        except (OSError, DamagedBlockError) as error:
+            self._cache.note_unreadable(block, error)

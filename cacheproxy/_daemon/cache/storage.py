@@ -1,0 +1,150 @@
+"""The cache folder from its opening to its closing, with the upkeep in between."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
+
+from cacheproxy._daemon.cache.index import CacheIndex
+from cacheproxy._daemon.cache.persistence import Persistence
+from cacheproxy._daemon.cache.recovery import Recovery
+from cacheproxy._daemon.counters import Counters
+from cacheproxy._daemon.origin.registry import endpoint_of
+from cacheproxy._daemon.policy.eviction import EvictionPolicy
+from cacheproxy._daemon.policy.freshness import Freshness
+from cacheproxy._daemon.settings import ServiceSettings
+from cacheproxy._daemon.store.catalogue import Catalogue
+from cacheproxy._daemon.store.files import BlockFiles
+from cacheproxy._daemon.store.folder import DiskRoom, Folder
+from cacheproxy._daemon.store.space import SMALLEST_CAP_BYTES, Space
+from cacheproxy._daemon.store.volume import Volume
+from cacheproxy._daemon.tasks import Tasks
+from cacheproxy._protocol.errors import StartupError
+from cacheproxy._protocol.urls import STORES
+
+log = logging.getLogger(__name__)
+
+_VICTIMS_A_TURN = 128
+_CLOSE_PATIENCE_S = 5.0
+
+
+class Storage:
+    def __init__(
+        self,
+        settings: ServiceSettings,
+        freshness: Freshness,
+        counters: Counters,
+        clock: Callable[[], float],
+    ) -> None:
+        """This blocks."""
+        self.endpoints = {store: endpoint_of(settings.origin, store) for store in STORES}
+        self.folder = folder = Folder(settings.cache_dir, group_access=settings.group_access)
+        folder.open()
+        self.device = folder.device()
+        self.on_admitting: Callable[[], None] = lambda: None
+        self._settings = settings
+        self._counters = counters
+        self._room_at_start = room = folder.room()
+        self._tasks = Tasks()
+        self._restoring = asyncio.Lock()
+        self._is_locked_out = False
+        space = Space(self._cap_bytes(0), settings.max_cached_blocks, settings.min_free_bytes, room)
+        volume = Volume(
+            BlockFiles(folder.blocks, folder.folder_mode, folder.file_mode), space, counters
+        )
+        catalogue = Catalogue(folder.catalogue, space.journal_bytes)
+        persistence = Persistence(catalogue, self.endpoints, volume.note_error)
+        eviction = EvictionPolicy(planned=settings.eviction == "planned")
+        self.cache = CacheIndex(volume, eviction, persistence, counters, clock)
+        self.recovery = Recovery(self.cache, freshness, clock)
+
+    @classmethod
+    async def open(
+        cls,
+        settings: ServiceSettings,
+        freshness: Freshness,
+        counters: Counters,
+        clock: Callable[[], float],
+    ) -> Self:
+        storage = await asyncio.to_thread(cls, settings, freshness, counters, clock)
+        storage._tasks.keep_running(storage.cache.volume.run)
+        await storage.recovery.open()
+        storage._tasks.keep_running(storage.cache.persistence.run)
+        if storage.recovery.knows_usage:
+            await storage._admit()
+        return storage
+
+    async def load(self) -> None:
+        await self.recovery.load()
+        if not self.cache.admitting.is_set():
+            await self._admit()
+        await self.keep_house()
+
+    async def keep_house(self) -> None:
+        await self._restore_folder()
+        if self.cache.admitting.is_set():
+            await self._measure()
+            await self.cache.volume.retry_deletions()
+            while self.cache.trim(_VICTIMS_A_TURN):
+                await asyncio.sleep(0)
+
+    async def close(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._restore_folder(), _CLOSE_PATIENCE_S)
+        await self.recovery.save()
+        await self._tasks.close()
+        await self.cache.persistence.close()
+        self.cache.volume.shut_down()
+        self.folder.close()
+
+    async def _restore_folder(self) -> None:
+        """Take back the lock and write the catalogue anew, if someone has removed either."""
+        async with self._restoring:
+            try:
+                if not await asyncio.to_thread(self._reopen_unless_intact):
+                    return
+            except OSError:
+                self._counters.disk_errors += 1
+                return
+            except StartupError as error:
+                if not self._is_locked_out:
+                    log.warning("the cache folder is lost, and nothing new is cached: %s", error)
+                self._is_locked_out = True
+                self.cache.admitting.clear()
+                return
+            log.warning("the cache folder was removed, whole or in part, and is made again")
+            self._is_locked_out = False
+            self.cache.persistence.rebuild()
+            await self.cache.persistence.flush()
+            await self.recovery.reconcile_again()
+            if self.recovery.knows_usage and not self.cache.admitting.is_set():
+                await self._admit()
+
+    def _reopen_unless_intact(self) -> bool:
+        if self.folder.is_intact() and not self.cache.persistence.catalogue.is_removed():
+            return False
+        self.folder.open()
+        return True
+
+    async def _admit(self) -> None:
+        if self._is_locked_out:
+            return
+        self.cache.space.cap_bytes = self._cap_bytes(self.cache.space.used_bytes)
+        await self._measure()
+        self.cache.admitting.set()
+        self.on_admitting()
+
+    def _cap_bytes(self, held_bytes: int) -> int:
+        share_bytes = self._settings.cache_share * (held_bytes + self._room_at_start.free_bytes)
+        return self._settings.cache_bytes or max(SMALLEST_CAP_BYTES, int(share_bytes))
+
+    async def _measure(self) -> None:
+        try:
+            self.cache.space.note_disk(*await asyncio.to_thread(self._read_disk))
+        except OSError:
+            # The disk need not rest for this: a folder that was removed is soon made again.
+            self._counters.disk_errors += 1
+
+    def _read_disk(self) -> tuple[DiskRoom, int]:
+        return self.folder.room(), self.folder.bookkeeping_bytes()

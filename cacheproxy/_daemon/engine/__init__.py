@@ -1,1 +1,0 @@
-"""Read-through caching, shared fetches and prefetch, for every front alike."""

@@ -1,0 +1,1 @@
+"""How versions and bytes get from an origin into the cache."""

@@ -1,0 +1,164 @@
+"""Listings, which refresh or invalidate what they show, and sweeps, which list only for that."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from cacheproxy._daemon.access import Access
+from cacheproxy._daemon.cache.recovery import Recovery
+from cacheproxy._daemon.fill.listing_cache import ListingCache, PageKey
+from cacheproxy._daemon.fill.versions import Versions
+from cacheproxy._daemon.model import ListedObject, ListPage
+from cacheproxy._daemon.origin.client import Requests
+from cacheproxy._daemon.policy import bulk
+from cacheproxy._daemon.policy.freshness import Freshness
+from cacheproxy._daemon.tasks import Tasks
+from cacheproxy._protocol.errors import CacheProxyError
+from cacheproxy._protocol.urls import ObjectUrl
+
+_MOST_BULK_LISTINGS = 4
+_MOST_BUCKETS = 1024
+# Past this age a sweep holds up nobody: a request of one's own is quicker.
+_BULK_PATIENCE_S = 2.0
+
+
+class Listings:
+    def __init__(
+        self,
+        requests: Requests,
+        versions: Versions,
+        recovery: Recovery,
+        freshness: Freshness,
+        clock: Callable[[], float],
+        in_doubt: Iterable[str],
+    ) -> None:
+        self._in_doubt = in_doubt
+        self._requests = requests
+        self._versions = versions
+        self._recovery = recovery
+        self._freshness = freshness
+        self._clock = clock
+        self._kept = ListingCache()
+        self._forgotten_at = 0.0
+
+    async def page(
+        self, prefix: ObjectUrl, delimiter: str, token: str | None, start_after: str, limit: int
+    ) -> ListPage:
+        key = PageKey(str(prefix), delimiter, token, start_after, limit)
+        if (page := self._kept.get(key)) is not None:
+            return page
+        asked_at = self._clock()
+        page, _ = await self.fetch(prefix, delimiter, token, start_after, limit)
+        is_keepable = self._freshness.is_immutable(key.prefix) and asked_at > self._forgotten_at
+        # An empty listing is like a 404, which is never remembered. A write in doubt may yet land.
+        is_keepable = is_keepable and bool(page.objects or page.prefixes)
+        if is_keepable and not any(url.startswith(key.prefix) for url in self._in_doubt):
+            self._kept.keep(key, page)
+        return page
+
+    async def fetch(
+        self, prefix: ObjectUrl, delimiter: str, token: str | None, start_after: str, limit: int
+    ) -> tuple[ListPage, int]:
+        """A page from the origin, and how many cached objects it confirms."""
+        asked_at = self._clock()
+        page = await self._requests.ask(
+            prefix,
+            "list",
+            lambda origin: origin.list_page(
+                prefix.bucket,
+                prefix.key,
+                delimiter=delimiter,
+                token=token,
+                start_after=start_after,
+                limit=limit,
+            ),
+        )
+        return page, await self.learn(prefix, page.objects, asked_at)
+
+    async def learn(self, prefix: ObjectUrl, objects: list[ListedObject], asked_at: float) -> int:
+        root = str(prefix._replace(key=""))
+        if self._recovery.is_loading:
+            await self._recovery.look_up(root + listed.key for listed in objects)
+        learn = self._versions.learn_listed
+        return sum(learn(root + listed.key, listed.info, asked_at) for listed in objects)
+
+    def forget(self, prefix: str) -> None:
+        """Drop the pages that could show a key with this prefix."""
+        self._forgotten_at = self._clock()
+        self._kept.forget(prefix)
+
+
+@dataclass(slots=True, eq=False)
+class _BulkListing:
+    prefix: ObjectUrl
+    began_at: float = field(default_factory=time.monotonic)
+    # The last key that it has shown. None once it has ended.
+    reached: str | None = ""
+    askers: int = 0
+    moved: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def is_coming_to(self, url: ObjectUrl) -> bool:
+        return self.covers(url) and self.reached is not None and url.key > self.reached
+
+    def covers(self, url: ObjectUrl) -> bool:
+        return url[:2] == self.prefix[:2] and url.key.startswith(self.prefix.key)
+
+
+class BulkRevalidation:
+    def __init__(
+        self, listings: Listings, access: Access, tasks: Tasks, clock: Callable[[], float]
+    ) -> None:
+        self._listings = listings
+        self._access = access
+        self._tasks = tasks
+        self._clock = clock
+        self._suspects: dict[tuple[str, str], bulk.Suspects] = {}
+        self._bulk: list[_BulkListing] = []
+
+    async def wait_for(self, url: ObjectUrl) -> None:
+        """Note that a cached object needs a check, and wait if a listing is about to give it."""
+        listing = next((s for s in self._bulk if s.covers(url)), None) or self._consider(url)
+        if listing is None:
+            return
+        listing.askers += 1
+        with suppress(TimeoutError):
+            async with asyncio.timeout(listing.began_at + _BULK_PATIENCE_S - time.monotonic()):
+                while listing.is_coming_to(url):
+                    await listing.moved.wait()
+
+    def _consider(self, url: ObjectUrl) -> _BulkListing | None:
+        if len(self._suspects) >= _MOST_BUCKETS:
+            self._suspects.clear()
+        suspects = self._suspects.setdefault(url[:2], bulk.Suspects())
+        for key in suspects.note(url.key, self._clock()):
+            prefix = url._replace(key=key)
+            if len(self._bulk) < _MOST_BULK_LISTINGS and self._access.may_read(str(prefix)):
+                self._bulk.append(listing := _BulkListing(prefix))
+                self._tasks.spawn(self._run(listing, suspects))
+                return listing
+        return None
+
+    async def _run(self, listing: _BulkListing, suspects: bulk.Suspects) -> None:
+        pages = refreshed = 0
+        token = None
+        try:
+            # Listing is only ever a short cut: a role may read and not list.
+            with suppress(CacheProxyError):
+                while bulk.is_worth_a_page(pages, refreshed, listing.askers):
+                    page, confirmed = await self._listings.fetch(
+                        listing.prefix, "", token, "", 1000
+                    )
+                    pages, refreshed, token = pages + 1, refreshed + confirmed, page.next_token
+                    if token is None:
+                        break
+                    listing.reached = page.objects[-1].key if page.objects else listing.reached
+                    listing.moved.set()
+                    listing.moved.clear()
+            if not pages or not bulk.has_paid(pages, refreshed):
+                suspects.rest(listing.prefix.key, self._clock())
+        finally:
+            self._bulk.remove(listing)
+            listing.reached = None
+            listing.moved.set()

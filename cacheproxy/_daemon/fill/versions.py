@@ -1,0 +1,176 @@
+"""Which version of each key is the current one. What we learn wins at once.
+
+Answers can overtake one another, so the latest to arrive need not be the latest. Each question
+to the origin therefore collects the versions that others saw while it was out, and an answer
+that disagrees with them is not believed.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from cacheproxy._daemon.blocks import CachedObject
+from cacheproxy._daemon.cache.index import CacheIndex
+from cacheproxy._daemon.counters import Counters
+from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.policy.freshness import Freshness
+
+# Among rivals: the key was absent, or was changed to we know not what.
+ABSENT = ""
+UNKNOWN = "?"
+# A listing has fractions of a second where a header has none.
+_SAME_TIME_S = 1.0
+
+
+class PendingCheck:
+    """A request about a key's current version, shared by all who wait for the answer."""
+
+    __slots__ = ("_answered", "asked_at", "cached", "conflicts", "error", "is_over", "wants_body")
+
+    def __init__(self, asked_at: float, *, wants_body: bool) -> None:
+        self.asked_at = asked_at
+        self.wants_body = wants_body
+        self.conflicts: set[str] = set()
+        self.is_over = False
+        # With neither of these it was given up, and whoever waited asks again.
+        self.cached: CachedObject | None = None
+        self.error: BaseException | None = None
+        # Most often nobody waits.
+        self._answered: asyncio.Event | None = None
+
+    def announce(self) -> None:
+        self.is_over = True
+        if self._answered is not None:
+            self._answered.set()
+
+    async def wait(self) -> None:
+        if not self.is_over:
+            self._answered = self._answered or asyncio.Event()
+            await self._answered.wait()
+
+
+class Versions:
+    def __init__(self, cache: CacheIndex, freshness: Freshness, counters: Counters) -> None:
+        self.pending: dict[str, list[PendingCheck]] = {}
+        # Told of each cached version that proves replaced or deleted.
+        self.on_change: Callable[[CachedObject], None] = lambda cached: None
+        self._cache = cache
+        self._freshness = freshness
+        self._counters = counters
+
+    def learn(self, url: str, info: ObjectInfo, asked_at: float) -> CachedObject:
+        """Make ``info`` the current version."""
+        self.note_conflict(url, info.version)
+        cached = self._cache.objects.get(url)
+        if cached is not None:
+            if _is_same(cached.info, info):
+                self.enrich(cached, info)
+                self._confirm(cached, info, asked_at)
+                return cached
+            self.lose(cached)
+        trust_s = self._freshness.trust_s(url, info.modified_at, asked_at)
+        cached = CachedObject.of(url, info, asked_at, trust_s)
+        self._cache.insert(cached)
+        return cached
+
+    def learn_absent(self, url: str) -> None:
+        self.note_conflict(url, ABSENT)
+        if (cached := self._cache.objects.get(url)) is not None:
+            self.lose(cached)
+
+    def learn_listed(self, url: str, listed: ObjectInfo, asked_at: float) -> bool:
+        """True if the listing confirms a cached version."""
+        if listed.version:
+            self.note_conflict(url, listed.version)
+        cached = self._cache.objects.get(url)
+        if cached is None:
+            return False
+        info = cached.info
+        if listed.size != info.size or listed.version not in ("", info.version):
+            if asked_at > cached.checked_at > 0:
+                self.lose(cached)
+            else:
+                self.distrust(cached)
+        elif listed.version and abs(listed.modified_at - info.modified_at) <= _SAME_TIME_S:
+            if not cached.checked_at:
+                return False  # The listing may be older than what raised the doubt.
+            if listed.complete:
+                self.enrich(cached, listed)
+            self._confirm(cached, info, asked_at)
+            return True
+        elif listed.version:
+            # The same bytes were written again, perhaps with other headers.
+            self.distrust(cached)
+        return False
+
+    def enrich(self, cached: CachedObject, info: ObjectInfo) -> ObjectInfo:
+        """Add what another answer shows of the same version."""
+        known = cached.info
+        if not info.complete:
+            if known.complete and abs(known.modified_at - info.modified_at) <= _SAME_TIME_S:
+                return known
+            info = replace(
+                info,
+                checksums=info.checksums or known.checksums,
+                headers=info.headers or known.headers,
+            )
+        if info != known:
+            cached.describe(info)
+            self._save(cached)
+        return info
+
+    def lose(self, cached: CachedObject) -> None:
+        """The origin no longer has this version."""
+        if self._cache.is_current(cached):
+            self._counters.invalidations += cached.has_blocks
+            self.on_change(cached)
+            self._cache.drop(cached)
+
+    def distrust(self, cached: CachedObject) -> None:
+        """Keep its bytes, and ask the origin before serving them again."""
+        cached.checked_at = cached.trusted_for_s = 0.0
+        self._save(cached)
+
+    def forget(self, url: str) -> None:
+        self.note_conflict(url, UNKNOWN)
+        if (cached := self._cache.objects.get(url)) is not None:
+            self._cache.drop(cached)
+        elif self._cache.persistence.overtaken is not None:
+            self._cache.persistence.note_change(url)
+
+    def doubt(self, url: str) -> None:
+        """Like ``forget``, but the bytes stay until the origin says otherwise."""
+        if (cached := self._cache.objects.get(url)) is None:
+            self.forget(url)
+        else:
+            self.note_conflict(url, UNKNOWN)
+            self.distrust(cached)
+
+    def withdraw(self, url: str, check: PendingCheck) -> None:
+        pending = self.pending.get(url, [])
+        if check in pending:
+            pending.remove(check)
+            if not pending:
+                del self.pending[url]
+
+    def note_conflict(self, url: str, version: str) -> None:
+        for check in self.pending.get(url, ()):
+            check.conflicts.add(version)
+
+    def _confirm(self, cached: CachedObject, info: ObjectInfo, asked_at: float) -> None:
+        if asked_at > cached.checked_at:
+            was_doubted = not cached.checked_at
+            cached.checked_at = asked_at
+            cached.trusted_for_s = self._freshness.trust_s(cached.url, info.modified_at, asked_at)
+            # Other rechecks are not worth a write: at worst a restart repeats them.
+            if was_doubted:
+                self._save(cached)
+
+    def _save(self, cached: CachedObject) -> None:
+        if cached.has_blocks:
+            self._cache.persistence.note_change(cached.url)
+
+
+def _is_same(one: ObjectInfo, other: ObjectInfo) -> bool:
+    return one.version == other.version and one.size == other.size

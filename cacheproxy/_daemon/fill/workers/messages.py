@@ -1,0 +1,67 @@
+"""What the daemon and a worker tell each other."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec import Struct, msgpack
+
+from cacheproxy._daemon.counters import OriginCounters
+from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.settings import ServiceSettings
+
+T = TypeVar("T")
+
+# A worker with orders reports at least this often, so silence means that it hangs.
+HEARTBEAT_S = 0.5
+_LENGTH_BYTES = 4
+
+
+class Order(Struct, array_like=True, gc=False):
+    url: str
+    file_id: int
+    # The most that the file may hold.
+    room_bytes: int
+
+
+class Outcome(Struct, array_like=True, gc=False):
+    file_id: int
+    # None if the order is declined.
+    info: ObjectInfo | None = None
+    latency_s: float = 0.0
+    # The object, if it could not be written.
+    body: bytes | None = None
+
+
+class Instruction(Struct, array_like=True):
+    orders: list[Order]
+    # In the first alone.
+    settings: ServiceSettings | None = None
+
+
+class Report(Struct, array_like=True):
+    outcomes: list[Outcome]
+    # By store, since the last report.
+    counters: dict[str, OriginCounters]
+
+
+def send(writer: asyncio.StreamWriter, message: Instruction | Report) -> None:
+    if not writer.is_closing():
+        packed = msgpack.encode(message, enc_hook=bytes)
+        writer.writelines([len(packed).to_bytes(_LENGTH_BYTES), packed])
+
+
+async def receive(reader: asyncio.StreamReader, kind: type[T]) -> AsyncIterator[T]:
+    """Messages until the other side has gone."""
+    decode = msgpack.Decoder(kind, dec_hook=_decode_path).decode
+    try:
+        while True:
+            length = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
+            yield decode(await reader.readexactly(length))
+    except (asyncio.IncompleteReadError, ConnectionError):
+        return
+
+
+def _decode_path(kind: type, value: Any) -> Path:
+    return Path(value.decode(errors="surrogateescape"))

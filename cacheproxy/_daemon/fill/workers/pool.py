@@ -1,0 +1,187 @@
+"""The daemon's side: starts workers when there is work, and replaces those that die or hang."""
+
+import asyncio
+import logging
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from msgspec.structs import replace
+
+from cacheproxy._daemon.fill.memory import MemoryBudget
+from cacheproxy._daemon.fill.workers import messages
+from cacheproxy._daemon.fill.workers.messages import Instruction, Order, Outcome, Report
+from cacheproxy._daemon.origin.client import Requests
+from cacheproxy._daemon.settings import ServiceSettings
+from cacheproxy._daemon.store.files import StoredFile
+from cacheproxy._daemon.store.volume import Volume
+from cacheproxy._daemon.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+# What the caller knows an order by.
+Ticket = TypeVar("Ticket")
+
+_CORES_A_WORKER = 4
+_FEWEST_CORES = 8
+_MOST_BY_DEFAULT = 8
+_HUNG_AFTER_S = 5.0
+_DISK_PATIENCE_S = 1.0
+_SHORTEST_REST_S = 0.1
+_LONGEST_REST_S = 60.0
+
+
+def default_count(cores: int) -> int:
+    return min(_MOST_BY_DEFAULT, cores // _CORES_A_WORKER) if cores >= _FEWEST_CORES else 0
+
+
+@dataclass(slots=True, eq=False)
+class _Worker(Generic[Ticket]):
+    process: asyncio.subprocess.Process
+    writer: asyncio.StreamWriter
+    heard_at: float = 0.0
+    unsent: list[Order] = field(default_factory=list)
+    awaited: dict[int, tuple[Order, Ticket]] = field(default_factory=dict)
+
+
+class Workers(Generic[Ticket]):
+    def __init__(
+        self, requests: Requests, volume: Volume, on_outcome: Callable[[Ticket, Outcome], None]
+    ) -> None:
+        """``on_outcome`` is called once for each order, and then owns the file that it names."""
+        chosen = requests.settings.fill_workers
+        self.count = default_count(len(os.sched_getaffinity(0))) if chosen is None else chosen
+        self.ready: list[_Worker[Ticket]] = []
+        self._requests = requests
+        self._volume = volume
+        self._on_outcome = on_outcome
+        self._tasks = Tasks()
+        self._has_started = False
+        self._has_orders = asyncio.Event()
+
+    def can_take_orders(self) -> bool:
+        """The first to ask starts the workers."""
+        if self.count and not self._has_started:
+            self._start()
+        return bool(self.ready)
+
+    def order(self, wanted: list[tuple[str, Ticket]], room_bytes: int) -> None:
+        """For each URL, ``room_bytes`` are reserved already."""
+        for url, ticket in wanted:
+            worker = min(self.ready, key=lambda worker: len(worker.awaited))
+            order = Order(url, self._volume.new_id(), room_bytes)
+            worker.awaited[order.file_id] = (order, ticket)
+            worker.unsent.append(order)
+        self._has_orders.set()
+
+    def keep_house(self) -> None:
+        for worker in self.ready:
+            if worker.awaited and time.monotonic() - worker.heard_at > _HUNG_AFTER_S:
+                worker.writer.transport.abort()
+
+    async def close(self) -> None:
+        self._has_started = True
+        await self._tasks.close()
+
+    def _start(self) -> None:
+        self._has_started = True
+        self._tasks.keep_running(self._dispatch)
+        for _ in range(self.count):
+            self._tasks.keep_running(self._keep_one)
+
+    async def _dispatch(self) -> None:
+        while True:
+            await self._has_orders.wait()
+            self._has_orders.clear()
+            batches = [(worker, worker.unsent) for worker in self.ready if worker.unsent]
+            for worker, _ in batches:
+                worker.unsent = []
+            has_room = await self._room_is_free()
+            for worker, orders in batches:
+                if has_room:
+                    messages.send(worker.writer, Instruction(orders))
+                elif worker in self.ready:
+                    for order in orders:
+                        self._conclude(worker, Outcome(order.file_id))
+
+    async def _room_is_free(self) -> bool:
+        """The orders were promised the room of files that may still be there."""
+        try:
+            if self._volume.has_deletions_pending:
+                await asyncio.wait_for(self._volume.settle(), _DISK_PATIENCE_S)
+        except TimeoutError:
+            return False
+        return True
+
+    async def _keep_one(self) -> None:
+        rest_s = _SHORTEST_REST_S
+        while True:
+            began_at = time.monotonic()
+            try:
+                log.warning("a fill worker ended with status %s", await self._run_one())
+            except OSError as error:
+                log.warning("cannot start a fill worker: %s", error)
+            had_a_life = time.monotonic() - began_at > _LONGEST_REST_S
+            rest_s = _SHORTEST_REST_S if had_a_life else min(2 * rest_s, _LONGEST_REST_S)
+            await asyncio.sleep(rest_s)
+
+    async def _run_one(self) -> int | None:
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                # -P keeps the working folder off the path for imports.
+                process = await asyncio.create_subprocess_exec(
+                    sys.executable, "-P", "-m", __package__, stdin=theirs.fileno()
+                )
+            worker: _Worker[Ticket] | None = None
+            try:
+                reader, writer = await asyncio.open_unix_connection(sock=ours.dup())
+                worker = _Worker(process, writer)
+                messages.send(writer, Instruction([], self._worker_settings()))
+                async for report in messages.receive(reader, Report):
+                    self._take(worker, report)
+            finally:
+                await self._bury(process, worker)
+        return process.returncode
+
+    def _worker_settings(self) -> ServiceSettings:
+        """Prefetch's share of the memory covers the orders' room. The workers split the rest."""
+        settings = self._requests.settings
+        memory = MemoryBudget(settings.fill_memory_bytes)
+        rest_bytes = memory.limit_bytes - memory.background_bytes
+        return replace(settings, fill_memory_bytes=rest_bytes // self.count)
+
+    def _take(self, worker: _Worker[Ticket], report: Report) -> None:
+        if not worker.heard_at:
+            self.ready.append(worker)
+        worker.heard_at = time.monotonic()
+        self._requests.add_counters(report.counters)
+        for outcome in report.outcomes:
+            self._conclude(worker, outcome)
+
+    def _conclude(self, worker: _Worker[Ticket], outcome: Outcome) -> None:
+        self._on_outcome(worker.awaited.pop(outcome.file_id)[1], outcome)
+
+    async def _bury(
+        self, process: asyncio.subprocess.Process, worker: _Worker[Ticket] | None
+    ) -> None:
+        if worker in self.ready:
+            self.ready.remove(worker)
+        with suppress(ProcessLookupError):
+            process.kill()
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), _HUNG_AFTER_S)
+        finally:
+            if worker is not None:
+                worker.writer.transport.abort()
+                for order, _ in list(worker.awaited.values()):
+                    # It may have written the file.
+                    self._volume.space.take(order.url, order.room_bytes)
+                    self._volume.delete(StoredFile(order.file_id, order.url, order.room_bytes))
+                    self._conclude(worker, Outcome(order.file_id))

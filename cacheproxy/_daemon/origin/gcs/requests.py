@@ -1,0 +1,129 @@
+"""Any request to the JSON API of GCS, with a live token if the endpoint may have one."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+from urllib.parse import quote
+
+from cacheproxy._daemon.origin.endpoints import Endpoint, gcs_emulator, gcs_endpoint
+from cacheproxy._daemon.origin.gcs import credentials as google
+from cacheproxy._daemon.origin.gcs.answers import parse_refusal
+from cacheproxy._daemon.origin.lookup import Found, Lookup
+from cacheproxy._daemon.origin.pool import USER_AGENT, Pool, encode_query, read_whole
+from cacheproxy._daemon.origin.refusals import (
+    MAX_ERROR_BODY_BYTES,
+    Refusal,
+    explain,
+    no_such_bucket,
+)
+from cacheproxy._daemon.origin.response import Response
+from cacheproxy._daemon.origin.streams import RequestBody
+from cacheproxy._daemon.settings import OriginSettings
+from cacheproxy._protocol.errors import AccessDeniedError, CacheProxyError, CredentialsError
+from cacheproxy._protocol.urls import ObjectUrl
+
+
+class _Server(NamedTuple):
+    endpoint: Endpoint
+    gets_token: Literal["always", "on request", "never"]
+
+
+def bucket_path(url: ObjectUrl) -> str:
+    return f"/storage/v1/b/{url.bucket}"
+
+
+def object_path(url: ObjectUrl) -> str:
+    return f"{bucket_path(url)}/o/{quote(url.key, safe='')}"
+
+
+class GcsRequests:
+    def __init__(self, settings: OriginSettings) -> None:
+        self._settings = settings
+        self._server = Lookup("the GCS settings", lambda: Found(_find_server(settings)))
+        self._token = Lookup("Google credentials", google.find_token)
+        self._pool: Pool | None = None
+        self._sends_token = False
+
+    async def send(
+        self,
+        method: str,
+        path: str,
+        headers: Mapping[str, str],
+        query: Mapping[str, str],
+        body: RequestBody | None = None,
+        *,
+        accepting: int = 200,
+    ) -> Response | Refusal:
+        """A success with its body unread, which the caller closes, or a refusal.
+
+        ``path`` is encoded already. Header names are in lower case. The request is repeated only
+        with another token, and only once. ``accepting`` is a status that counts as a success.
+        """
+        endpoint, gets_token = await self._server.get()
+        if self._pool is None:
+            self._pool = Pool(self._settings.connect_timeout_s)
+            self._sends_token = gets_token == "always"
+        if self._settings.gcs_billing_project:
+            query = {**query, "userProject": self._settings.gcs_billing_project}
+        path, query_text = endpoint.path + path, encode_query(query)
+        may_renew = gets_token != "never"
+        while True:
+            sent = {"accept-encoding": "identity", "user-agent": USER_AGENT, **headers}
+            token = await self._token.get() if self._sends_token else None
+            if token is not None:
+                sent["authorization"] = f"Bearer {token.value}"
+            response = await self._pool.send(method, endpoint, path, query_text, sent, body)
+            if response.status < 300 or response.status == accepting:
+                self._token.note_accepted()
+                return response
+
+            refusal = parse_refusal(response, await read_whole(response, MAX_ERROR_BODY_BYTES))
+            if token is not None:
+                refusal = refusal.without([token.value])
+            if refusal.status != 401 or not may_renew:
+                return refusal
+            if token is None:
+                await self._token.get()
+                self._sends_token = True
+            elif not await self._token.replace(token):
+                return refusal
+            may_renew = False
+
+    def explain(self, refusal: Refusal, url: ObjectUrl) -> CacheProxyError:
+        message = refusal.message.lower()
+        if refusal.status == 404 and "bucket does not exist" in message:
+            return no_such_bucket(url)
+        if refusal.status == 400 and ("requester pays" in message or "user project" in message):
+            return AccessDeniedError(
+                f"gs://{url.bucket} needs a project to bill ({refusal}): name one that the "
+                "daemon's identity may use, with --gcs-billing-project"
+            )
+        if refusal.status == 401 and self._sends_token:
+            return CredentialsError(
+                f"the origin refuses the daemon's Google credentials ({refusal}): renew them, "
+                "for example with `gcloud auth application-default login`"
+            )
+        if self._settings.anonymous:
+            cure = "the daemon runs with --anonymous, so start it with credentials instead"
+        elif not self._sends_token:
+            cure = "the daemon sent no token; to send one, give it an https:// --gcs-endpoint"
+        else:
+            cure = "grant the daemon's identity the role Storage Object Viewer on the bucket"
+        return explain(refusal, url, cure)
+
+    async def close(self) -> None:
+        await self._server.close()
+        await self._token.close()
+        if self._pool is not None:
+            await self._pool.close()
+
+
+def _find_server(settings: OriginSettings) -> _Server:
+    """Whoever sees a token can use it, so none goes to an emulator or over a network in clear."""
+    endpoint = gcs_endpoint(settings)
+    if settings.anonymous or gcs_emulator(settings):
+        return _Server(endpoint, "never")
+    if endpoint.scheme == "https":
+        return _Server(endpoint, "always")
+    if not endpoint.is_loopback:
+        return _Server(endpoint, "never")
+    return _Server(endpoint, "always" if google.names_a_file() else "on request")

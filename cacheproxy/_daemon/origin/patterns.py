@@ -1,0 +1,120 @@
+"""The one place that decides whether a URL is a prefix or a glob. What exists as written wins."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Protocol
+
+from cacheproxy._daemon.origin.walk import Batches, PageSource, first_key, walk
+from cacheproxy._protocol.errors import AccessDeniedError
+from cacheproxy._protocol.globs import Glob, Members, escape, has_wildcard, is_glob
+from cacheproxy._protocol.urls import ObjectUrl
+
+_URLS_A_TURN = 256
+
+
+class Keys(Protocol):
+    """What exists in one bucket."""
+
+    async def first(self, prefix: str) -> str | None:
+        """The lowest key that starts with ``prefix``."""
+
+    async def has_match(self, glob: Glob) -> bool: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Pattern:
+    """All under ``prefix``. With a glob, only its matches, and the prefix is their folder."""
+
+    prefix: ObjectUrl
+    glob: Glob | None = None
+
+
+async def read_pattern(url: ObjectUrl, keys: Keys) -> Pattern:
+    """In this order: a key or folder as written, a glob that matches, the start of some key."""
+    *folders, last = url.key.split("/")
+    folder = ""
+    for name in folders:
+        if is_glob(name) and await keys.first(f"{folder}{name}/") is None:
+            return await _as_glob(url, folder)
+        folder += f"{name}/"
+    if not is_glob(last):
+        return Pattern(url)
+    first = await keys.first(url.key)
+    if first is None:
+        return await _as_glob(url, folder)
+    if first == url.key or await keys.first(f"{url.key}/") is not None:
+        return Pattern(url)
+    pattern = await _as_glob(url, folder)
+    return pattern if pattern.glob and await keys.has_match(pattern.glob) else Pattern(url)
+
+
+async def _as_glob(url: ObjectUrl, folder: str) -> Pattern:
+    rest = url.key.removeprefix(folder)
+    if rest.endswith("/") and not has_wildcard(rest):
+        rest += "**"  # {train,val}/ is two prefixes, as it would be in a shell.
+    # A long pattern with many choices takes a while to compile.
+    return Pattern(url._replace(key=folder), await asyncio.to_thread(Glob, escape(folder) + rest))
+
+
+class Listed:
+    """The objects that a URL stands for at the origin."""
+
+    def __init__(self, list_page: PageSource, url: ObjectUrl) -> None:
+        self.pattern = Pattern(url)
+        # Once the batches have ended: which members of the braces are absent, if only some are.
+        self.shortfall: str | None = None
+        self._list_page = list_page
+        self._url = url
+
+    async def batches(self, *, may_glob: bool = True) -> Batches:
+        """``pattern`` is settled before the first."""
+        if may_glob:
+            self.pattern = await read_pattern(self._url, self)
+        glob = self.pattern.glob
+        members = glob and Members(glob)
+        async with aclosing(walk(self._list_page, self.pattern.prefix, glob=glob)) as batches:
+            async for batch in batches:
+                if members:
+                    members.note(listed.key for listed in batch)
+                yield batch
+        self.shortfall = members.shortfall(str(self._url)) if members else None
+
+    async def first(self, prefix: str) -> str | None:
+        try:
+            return await first_key(self._list_page, self._url._replace(key=prefix))
+        except AccessDeniedError:
+            # The rights to list a/ and b/ do not cover the text {a,b}/.
+            return None
+
+    async def has_match(self, glob: Glob) -> bool:
+        async with aclosing(walk(self._list_page, self._url, glob=glob)) as batches:
+            return await anext(batches, None) is not None
+
+
+class Cached:
+    """The same among the cache's URLs, which needs no origin. The loop gets its turns."""
+
+    def __init__(self, urls: list[str], url: ObjectUrl) -> None:
+        self._urls = urls
+        self._bucket = url._replace(key="")
+        self._root = str(self._bucket)
+
+    async def matches(self, pattern: Pattern) -> AsyncGenerator[str]:
+        prefix, glob, cut = str(pattern.prefix), pattern.glob, len(self._root)
+        for count, url in enumerate(self._urls, 1):
+            if url.startswith(prefix) and (glob is None or glob.matches(url[cut:])):
+                yield url
+            if count % _URLS_A_TURN == 0:
+                await asyncio.sleep(0)
+
+    async def first(self, prefix: str) -> str | None:
+        lowest = None
+        async for url in self.matches(Pattern(self._bucket._replace(key=prefix))):
+            lowest = min(lowest or url, url)
+        return lowest and lowest.removeprefix(self._root)
+
+    async def has_match(self, glob: Glob) -> bool:
+        async with aclosing(self.matches(Pattern(self._bucket, glob))) as urls:
+            return await anext(urls, None) is not None

@@ -1,0 +1,128 @@
+"""S3, and the stores that speak its protocol."""
+
+import contextlib
+from collections.abc import Mapping
+
+from cacheproxy._daemon.model import ListPage, ObjectInfo
+from cacheproxy._daemon.origin.base import Download, Origin
+from cacheproxy._daemon.origin.download import open_download, range_failure
+from cacheproxy._daemon.origin.pages import MAX_PAGE_BYTES, checked_page
+from cacheproxy._daemon.origin.pool import read_whole
+from cacheproxy._daemon.origin.refusals import Refusal, no_such_bucket, unintelligible
+from cacheproxy._daemon.origin.response import Response
+from cacheproxy._daemon.origin.s3.answers import parse_document, parse_info, parse_page
+from cacheproxy._daemon.origin.s3.forwarding import PassedAnswer, explain_passed
+from cacheproxy._daemon.origin.s3.requests import S3Requests
+from cacheproxy._daemon.origin.s3.writes import S3Writer
+from cacheproxy._daemon.settings import OriginSettings
+from cacheproxy._protocol.errors import RangeNotSatisfiableError
+from cacheproxy._protocol.ranges import ByteRange
+from cacheproxy._protocol.urls import ObjectUrl
+
+_WITH_CHECKSUMS = {"x-amz-checksum-mode": "ENABLED"}
+
+
+class S3Origin:
+    def __init__(self, settings: OriginSettings) -> None:
+        self.requests = S3Requests(settings)
+        self.writer = S3Writer(self.requests)
+
+    async def get(
+        self,
+        bucket: str,
+        key: str,
+        *,
+        start: int = 0,
+        end: int | None = None,
+        version: str | None = None,
+    ) -> Download:
+        url = ObjectUrl("s3", bucket, key)
+        headers = _WITH_CHECKSUMS.copy()
+        if start or end is not None:
+            headers["range"] = ByteRange(start, end).header()
+        if version is not None:
+            headers["if-match"] = version
+        answer = await self.requests.send("GET", url, headers)
+        if isinstance(answer, Refusal):
+            if answer.status == 416:
+                raise await range_failure(self, answer, url, start, version)
+            raise self.requests.explain(answer, url)
+        return await open_download(self, answer, parse_info, url, start, end, version)
+
+    async def stat(self, bucket: str, key: str) -> ObjectInfo:
+        url = ObjectUrl("s3", bucket, key)
+        answer = await self.requests.send("HEAD", url, _WITH_CHECKSUMS)
+        if isinstance(answer, Refusal) and answer.status in (301, 400) and not answer.code:
+            # Only the answer to a GET has a body, which tells an expired token from a wrong
+            # region. The GET cures either, or fails with the reason.
+            with contextlib.suppress(RangeNotSatisfiableError):
+                (await self.get(bucket, key, end=1)).close()
+            answer = await self.requests.send("HEAD", url, _WITH_CHECKSUMS)
+        if isinstance(answer, Refusal):
+            raise self.requests.explain(answer, url)
+        answer.release()
+        length = answer.headers.get("Content-Length", "")
+        if answer.status != 200 or not length.isdecimal():
+            raise unintelligible(url, "no size")
+        return parse_info(answer, url, int(length), True)
+
+    async def list_page(
+        self,
+        bucket: str,
+        prefix: str,
+        *,
+        delimiter: str = "",
+        token: str | None = None,
+        start_after: str = "",
+        limit: int = 1000,
+    ) -> ListPage:
+        url = ObjectUrl("s3", bucket, prefix)
+        query = {"list-type": "2", "encoding-type": "url", "max-keys": str(limit), "prefix": prefix}
+        if delimiter:
+            query["delimiter"] = delimiter
+        if token:
+            query["continuation-token"] = token
+        elif start_after:
+            query["start-after"] = start_after
+        answer = await self._about_bucket("GET", url, {}, query)
+        page = await parse_page(await read_whole(answer, MAX_PAGE_BYTES), url)
+        return checked_page(page, url, token, start_after)
+
+    async def pass_read(
+        self, method: str, url: ObjectUrl, headers: Mapping[str, str], query: Mapping[str, str]
+    ) -> PassedAnswer:
+        """A GET or HEAD with a client's own arguments, which the caller has checked."""
+        answer = await self.requests.send(method, url, headers, query)
+        if isinstance(answer, Refusal):
+            raise explain_passed(answer, url, self.requests.explain(answer, url))
+        return PassedAnswer(answer, url)
+
+    async def head_bucket(self, bucket: ObjectUrl, headers: Mapping[str, str]) -> str | None:
+        """Raise unless the bucket is there and may be listed. Give its region, if it says."""
+        answer = await self._about_bucket("HEAD", bucket, headers, {})
+        answer.release()
+        return answer.headers.get("x-amz-bucket-region")
+
+    async def bucket_location(self, bucket: ObjectUrl, headers: Mapping[str, str]) -> str:
+        answer = await self._about_bucket("GET", bucket, headers, {"location": ""})
+        body = await read_whole(answer, MAX_PAGE_BYTES)
+        return parse_document(body, "LocationConstraint", bucket).text or ""
+
+    async def close(self) -> None:
+        await self.requests.close()
+
+    async def _about_bucket(
+        self, method: str, url: ObjectUrl, headers: Mapping[str, str], query: Mapping[str, str]
+    ) -> Response:
+        answer = await self.requests.send(method, url._replace(key=""), headers, query)
+        if isinstance(answer, Refusal):
+            raise (
+                no_such_bucket(url) if answer.status == 404 else self.requests.explain(answer, url)
+            )
+        return answer
+
+
+def as_s3(origin: Origin) -> S3Origin:
+    """The origin of an ``s3://`` URL, for what only S3 can do."""
+    assert isinstance(origin, S3Origin)
+    return origin

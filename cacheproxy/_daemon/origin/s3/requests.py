@@ -1,0 +1,236 @@
+"""Any signed request to an S3 bucket, sent to the bucket's region with live credentials."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from urllib.parse import quote
+
+from cacheproxy._daemon.origin.endpoints import Endpoint
+from cacheproxy._daemon.origin.lookup import Lookup
+from cacheproxy._daemon.origin.pool import USER_AGENT, Pool, encode_query, read_whole
+from cacheproxy._daemon.origin.refusals import (
+    MAX_ERROR_BODY_BYTES,
+    Refusal,
+    explain,
+    no_such_bucket,
+)
+from cacheproxy._daemon.origin.response import Response
+from cacheproxy._daemon.origin.s3 import credentials as aws
+from cacheproxy._daemon.origin.s3 import sigv4
+from cacheproxy._daemon.origin.s3.answers import parse_refusal
+from cacheproxy._daemon.origin.streams import BodyStream, RequestBody
+from cacheproxy._daemon.settings import OriginSettings
+from cacheproxy._protocol.errors import (
+    CacheProxyError,
+    CredentialsError,
+    OriginRefusedError,
+    OriginThrottledError,
+    OriginUnavailableError,
+)
+from cacheproxy._protocol.urls import ObjectUrl, shown
+
+_REFUSED_KEYS = frozenset(
+    {
+        "ExpiredToken",
+        "InvalidAccessKeyId",
+        "InvalidToken",
+        "InvalidTokenId",
+        "SignatureDoesNotMatch",
+        "TokenRefreshRequired",
+    }
+)
+_READS = ("GET", "HEAD")
+_MAX_ROUTES = 4096
+# A first request that hangs holds up the others for no longer than this.
+_DISCOVERY_WAIT_S = 1.0
+
+
+@dataclass(slots=True)
+class _Route:
+    region: str
+    endpoint: Endpoint
+    # While the bucket's first request is finding out whether the region is right.
+    discovery: asyncio.Event | None = None
+    # The origin has answered by this route.
+    is_known: bool = False
+
+
+class S3Requests:
+    def __init__(self, settings: OriginSettings) -> None:
+        self._settings = settings
+        self._profile = Lookup("the AWS settings", partial(aws.find_profile, settings))
+        self._keys = Lookup("AWS credentials", partial(aws.find_keys, settings))
+        self._pool: Pool | None = None
+        self._routes: dict[str, _Route] = {}
+
+    async def send(
+        self,
+        method: str,
+        url: ObjectUrl,
+        headers: Mapping[str, str],
+        query: Mapping[str, str] | None = None,
+        body: RequestBody | None = None,
+    ) -> Response | Refusal:
+        """A success with its body unread, which the caller closes, or a refusal.
+
+        An empty key means the bucket itself. Header names are in lower case. The request is
+        repeated only for another region or with other credentials, once for each. A streamed
+        body cannot be repeated, so then the caller is told to send it again.
+        """
+        route = self._routes.get(url.bucket)
+        if isinstance(body, BodyStream) and (route is None or not route.is_known):
+            # Even a refusal names the bucket's region.
+            probe = await self.send("HEAD", url._replace(key=""), {})
+            if not isinstance(probe, Refusal):
+                probe.release()
+            route = self._routes.get(url.bucket)
+        if route is None or route.discovery is not None:
+            return await self._send_early(method, url, headers, query, body)
+        return await self._send_by(route, method, url, headers, query, body)
+
+    def explain(self, refusal: Refusal, url: ObjectUrl) -> CacheProxyError:
+        error = self._explain(refusal, url)
+        error.origin_answer = refusal.status, refusal.code
+        return error
+
+    def _explain(self, refusal: Refusal, url: ObjectUrl) -> CacheProxyError:
+        code, name = refusal.code, shown(str(url))
+        if code == "NoSuchBucket" and refusal.status == 404:
+            return no_such_bucket(url)
+        if code in _REFUSED_KEYS:
+            return CredentialsError(
+                f"the origin refuses the daemon's AWS credentials ({refusal}): renew or correct "
+                "them. Those in variables take a restart of the daemon"
+            )
+        if code == "RequestTimeTooSkewed":
+            return OriginRefusedError(
+                f"the origin refuses the time of the request ({refusal}): set this machine's clock"
+            )
+        if code == "InvalidObjectState":
+            return OriginRefusedError(f"{name} is archived ({refusal}): restore it first")
+        if code in ("SlowDown", "ThrottlingException", "KMS.ThrottlingException"):
+            return OriginThrottledError(
+                f"the origin is too busy for {name} ({refusal}): try again, with fewer requests"
+            )
+        if code == "RequestTimeout":
+            return OriginUnavailableError(f"the origin gave up on {name} ({refusal}): try again")
+        if self._settings.anonymous:
+            cure = "the daemon runs with --anonymous, so start it with credentials instead"
+        else:
+            cure = "grant the daemon's identity s3:GetObject and s3:ListBucket"
+            if not self._settings.requester_pays:
+                cure += ", or pass --requester-pays if the bucket needs that"
+        return explain(refusal, url, f"{cure}. Without the right to list, a missing key gets this")
+
+    async def close(self) -> None:
+        await self._profile.close()
+        await self._keys.close()
+        if self._pool is not None:
+            await self._pool.close()
+
+    async def _send_early(
+        self,
+        method: str,
+        url: ObjectUrl,
+        headers: Mapping[str, str],
+        query: Mapping[str, str] | None,
+        body: RequestBody | None,
+    ) -> Response | Refusal:
+        """The first request to a bucket finds its region, and those that come with it wait."""
+        profile = await self._profile.get()
+        if profile.endpoint is None and url.bucket.endswith("--x-s3"):
+            raise OriginRefusedError(
+                f"{url.bucket} is a directory bucket (S3 Express), which the daemon cannot read: "
+                "use a general purpose bucket"
+            )
+        if not self._settings.anonymous:
+            await self._keys.get()
+        if self._pool is None:
+            self._pool = Pool(self._settings.connect_timeout_s, profile.tls)
+
+        if (route := self._routes.get(url.bucket)) is not None:
+            if route.discovery is not None:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_DISCOVERY_WAIT_S):
+                        await route.discovery.wait()
+                route.discovery = None
+            return await self._send_by(route, method, url, headers, query, body)
+
+        if len(self._routes) >= _MAX_ROUTES:
+            del self._routes[next(iter(self._routes))]
+        discovery = asyncio.Event()
+        route = _Route(profile.region, profile.endpoint_for(url.bucket, profile.region), discovery)
+        self._routes[url.bucket] = route
+        try:
+            return await self._send_by(route, method, url, headers, query, body)
+        finally:
+            route.discovery = None
+            discovery.set()
+
+    async def _send_by(
+        self,
+        route: _Route,
+        method: str,
+        url: ObjectUrl,
+        headers: Mapping[str, str],
+        query: Mapping[str, str] | None,
+        body: RequestBody | None,
+    ) -> Response | Refusal:
+        assert self._pool is not None
+        key_path = f"/{quote(url.key)}" if url.key else ""
+        query_text = encode_query(query) if query else ""
+        payload = sigv4.EMPTY_PAYLOAD if body is None else sigv4.UNSIGNED_PAYLOAD
+        payload = headers.get("x-amz-content-sha256", payload)
+        may_move = may_renew = True
+        while True:
+            keys = None if self._settings.anonymous else await self._keys.get()
+            region, endpoint = route.region, route.endpoint
+            path = endpoint.path + key_path or "/"
+            sent = {"host": endpoint.authority, **headers}
+            if self._settings.requester_pays:
+                sent["x-amz-request-payer"] = "requester"
+            if keys is not None:
+                sigv4.sign(keys, region, method, path, query_text, sent, payload, time.time())
+            # Unsigned, since a proxy on the way may change them.
+            sent["accept-encoding"] = "identity"
+            sent["user-agent"] = USER_AGENT
+            if method not in _READS and _is_conditional(headers):
+                # After it refuses one, MinIO hangs up unannounced, which would fail the next write.
+                sent["connection"] = "close"
+            response = await self._pool.send(method, endpoint, path, query_text, sent, body)
+            route.is_known = True
+            is_unchanged = response.status == 304 and method in _READS and _asks_if_changed(headers)
+            if response.status < 300 or is_unchanged:
+                self._keys.note_accepted()
+                return response
+
+            refusal, named_region = parse_refusal(
+                response, await read_whole(response, MAX_ERROR_BODY_BYTES)
+            )
+            is_elsewhere = named_region != region and aws.REGION.fullmatch(named_region)
+            if may_move and is_elsewhere and refusal.status in (301, 302, 307, 400, 403):
+                # Only the region's name is taken from the answer, never a host.
+                profile = await self._profile.get()
+                route.region = named_region
+                route.endpoint = profile.endpoint_for(url.bucket, named_region)
+                may_move = False
+                continue
+            if keys is None:
+                return refusal
+            certain = refusal.code in _REFUSED_KEYS
+            # The answer to a HEAD has no body to say what is wrong.
+            is_suspect = certain or (not refusal.code and refusal.status in (400, 401, 403))
+            if not (may_renew and is_suspect and await self._keys.replace(keys, certain=certain)):
+                return refusal.without((keys.secret_key, keys.token))
+            may_renew = False
+
+
+def _asks_if_changed(headers: Mapping[str, str]) -> bool:
+    return "if-none-match" in headers or "if-modified-since" in headers
+
+
+def _is_conditional(headers: Mapping[str, str]) -> bool:
+    return any(name.startswith(("if-", "x-amz-copy-source-if-")) for name in headers)

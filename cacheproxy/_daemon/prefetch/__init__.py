@@ -1,0 +1,1 @@
+"""Jobs, their manifests, and what is fetched next for them."""

@@ -1,0 +1,95 @@
+"""Warms the rest of a folder after its first misses, while that fits in free space."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+
+from cacheproxy._daemon.access import Access, whole_buckets
+from cacheproxy._daemon.cache.index import CacheIndex
+from cacheproxy._daemon.fill.listings import Listings
+from cacheproxy._daemon.model import Entry
+from cacheproxy._daemon.policy.bulk import folder_of
+from cacheproxy._daemon.prefetch.jobs import Jobs
+from cacheproxy._daemon.tasks import Tasks
+from cacheproxy._protocol.errors import CacheProxyError
+from cacheproxy._protocol.urls import ObjectUrl
+
+_JOB = "auto-warm"
+_MISSES_TO_WARM = 2
+_MOST_FOLDERS = 65_536
+_FOLDERS_AT_ONCE = 8
+_FORGET_AFTER_S = 900.0
+_POLL_S = 30.0
+
+
+class AutoWarm:
+    def __init__(
+        self,
+        prefixes: tuple[str, ...],
+        jobs: Jobs,
+        listings: Listings,
+        cache: CacheIndex,
+        access: Access,
+        tasks: Tasks,
+        clock: Callable[[], float],
+    ) -> None:
+        self._prefixes = whole_buckets(prefixes)
+        self._jobs = jobs
+        self._listings = listings
+        self._cache = cache
+        self._access = access
+        self._tasks = tasks
+        self._clock = clock
+        # Each folder's misses, and when the first came.
+        self._misses: dict[ObjectUrl, tuple[int, float]] = {}
+        self._turns = asyncio.Semaphore(_FOLDERS_AT_ONCE)
+
+    def note_miss(self, url: ObjectUrl) -> None:
+        text = str(url)
+        if not text.startswith(self._prefixes):
+            return
+        # A prefix may end within the folder, and nothing outside it is warmed.
+        widest = min((p for p in self._prefixes if text.startswith(p)), key=len)
+        key = max(folder_of(url.key), widest.split("/", 3)[3], key=len)
+        folder, now = url._replace(key=key), self._clock()
+        count, first_at = self._misses.get(folder, (0, now))
+        if now - first_at > _FORGET_AFTER_S:
+            count, first_at = 0, now
+        if len(self._misses) >= _MOST_FOLDERS:
+            self._misses.clear()
+        self._misses[folder] = (count + 1, first_at)
+        if count + 1 == _MISSES_TO_WARM and self._access.may_read(str(folder)):
+            self._tasks.spawn(self._warm(folder))
+
+    async def _warm(self, folder: ObjectUrl) -> None:
+        async with self._turns:
+            name = f"{_JOB} {folder}"
+            try:
+                with suppress(CacheProxyError):
+                    status = await self._jobs.post(
+                        self._entries(folder),
+                        job=name,
+                        manifest_id=None,
+                        warm=True,
+                        speculative=True,
+                    )
+                    while status.state == "running":
+                        status = await self._jobs.wait(status.id, _POLL_S)
+            finally:
+                self._jobs.close_job(name)
+
+    async def _entries(self, folder: ObjectUrl) -> AsyncIterator[list[Entry]]:
+        space, root = self._cache.space, str(folder._replace(key=""))
+        free_bytes, token = space.free_bytes, None
+        while free_bytes > 0:
+            page = await self._listings.page(folder, "/", token, "", 1000)
+            entries: list[Entry] = []
+            for listed in page.objects:
+                text = root + listed.key
+                if text not in self._cache.objects:
+                    free_bytes -= space.charge(text, listed.info.size)
+                    if free_bytes > 0:
+                        entries.append(text)
+            yield entries
+            if (token := page.next_token) is None:
+                return

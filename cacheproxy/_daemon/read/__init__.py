@@ -1,0 +1,1 @@
+"""Reads: hits, streamed reads, direct reads, and their accounting."""

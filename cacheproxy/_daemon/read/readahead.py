@@ -1,0 +1,95 @@
+"""What the read of a stretch of one version tells its job, the planner and read-ahead."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+from cacheproxy._daemon.blocks import CachedObject, block_length
+from cacheproxy._daemon.policy.eviction import Priority
+from cacheproxy._daemon.policy.plan import Expected
+from cacheproxy._daemon.policy.readahead import blocks_ahead
+from cacheproxy._daemon.read.sources import Sources
+from cacheproxy._protocol.blockfile import BLOCK_BYTES
+from cacheproxy._protocol.urls import ObjectUrl
+
+
+def priority_of(expected: Expected | None) -> Priority:
+    if expected is None:
+        return Priority()
+    return Priority(expected.plan.job, expected.plan.offset + expected.position)
+
+
+class Trail:
+    __slots__ = ("_cached", "_earlier_bytes", "_end", "_sources", "_start", "_unstarted", "_url")
+
+    def __init__(
+        self, sources: Sources, url: ObjectUrl, cached: CachedObject, start: int, end: int
+    ) -> None:
+        self._sources = sources
+        self._url = url
+        self._cached = cached
+        self._start, self._end = start, end
+        self._earlier_bytes = 0
+        # What read-ahead found no memory for.
+        self._unstarted = range(0)
+        if cached.size > BLOCK_BYTES or end - start < cached.size:
+            self._earlier_bytes = sources.runs.note(cached.url, start, end)
+
+    def read_ahead(self, position: int, expected: Expected | None) -> None:
+        if self._cached.size > BLOCK_BYTES:
+            self._unstarted = blocks_ahead(
+                position=position,
+                start=self._start,
+                end=self._end,
+                size=self._cached.size,
+                earlier_bytes=self._earlier_bytes,
+                capacity_bytes=self._sources.cache.space.limit_bytes,
+            )
+            self._start_ahead(expected)
+
+    def catching_up(self, expected: Expected | None) -> AbstractContextManager[None]:
+        """For a wait. A quick reader passes blocks before the disk has freed their memory."""
+        if not self._unstarted or self._start_ahead(expected):
+            return nullcontext()
+        return self._sources.fills.memory.offering(partial(self._start_ahead, expected))
+
+    def note_block(self, index: int, expected: Expected | None, *, is_last: bool) -> None:
+        cached, accounting = self._cached, self._sources.accounting
+        now, block_start = accounting.clock(), index * BLOCK_BYTES
+        start, end = max(self._start, block_start), min(self._end, block_start + BLOCK_BYTES)
+        to_end = end == block_start + block_length(cached.size, index)
+        if expected is not None:
+            finished = is_last and self._finishes(expected)
+            to_end = finished or (to_end and (start == block_start or self._is_in_sequence))
+            accounting.jobs.note_block(expected, index)
+            accounting.note_entry(expected, end - start, now, finished=finished)
+        if (block := cached.block(index)) is not None:
+            self._sources.cache.eviction.note_read(block, now, expected, to_end=to_end)
+        elif (fill := self._sources.fills.get(cached, index)) is not None:
+            fill.prefetched = False
+            fill.read = expected if to_end else None
+
+    def _start_ahead(self, expected: Expected | None) -> bool:
+        """False if memory ran out. Each block is tried once, so one that fails makes no loop."""
+        cached, cache, fills = self._cached, self._sources.cache, self._sources.fills
+        if not (cache.volume.takes_writes and cache.is_current(cached)):
+            self._unstarted = range(0)
+        for later in self._unstarted:
+            is_missing = fills.is_missing(cached, later)
+            if is_missing and not fills.start_ahead(
+                self._url, cached, later, priority_of(expected)
+            ):
+                return False
+            self._unstarted = self._unstarted[1:]
+        return True
+
+    @property
+    def _is_in_sequence(self) -> bool:
+        return self._start == 0 or self._earlier_bytes > 0
+
+    def _finishes(self, expected: Expected) -> bool:
+        """Whether this read is the last that its entry stands for."""
+        size = self._cached.size
+        if self._end == size and self._is_in_sequence:
+            return True
+        entry = self._sources.accounting.jobs.entry_of(expected)
+        return isinstance(entry, tuple) and self._end >= min(entry[2] or size, size)

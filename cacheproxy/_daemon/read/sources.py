@@ -1,0 +1,18 @@
+"""What every read of an object works with."""
+
+from dataclasses import dataclass
+
+from cacheproxy._daemon.cache.blockstore import BlockStore
+from cacheproxy._daemon.cache.index import CacheIndex
+from cacheproxy._daemon.fill.fetcher import Fetcher
+from cacheproxy._daemon.policy.readahead import Runs
+from cacheproxy._daemon.read.accounting import Accounting
+
+
+@dataclass(frozen=True, slots=True)
+class Sources:
+    cache: CacheIndex
+    fills: Fetcher
+    accounting: Accounting
+    runs: Runs
+    verifier: BlockStore

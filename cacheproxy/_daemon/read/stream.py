@@ -1,0 +1,300 @@
+"""One read of one version. Each block comes from the disk, from a fill, or straight through."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from types import TracebackType
+from typing import NamedTuple, Self
+
+from cacheproxy._daemon.blocks import Block, CachedObject, block_length, blocks_between
+from cacheproxy._daemon.cache.index import file_of
+from cacheproxy._daemon.counters import ReadResult
+from cacheproxy._daemon.fill.fetcher import Fill, Reservation
+from cacheproxy._daemon.fill.passthrough import Passthrough
+from cacheproxy._daemon.fill.verification import refuse_if_failed
+from cacheproxy._daemon.model import Entry
+from cacheproxy._daemon.policy.eviction import Priority
+from cacheproxy._daemon.policy.plan import Expected
+from cacheproxy._daemon.read.accounting import Waiting
+from cacheproxy._daemon.read.readahead import Trail, priority_of
+from cacheproxy._daemon.read.sources import Sources
+from cacheproxy._daemon.store.files import CHUNK_BYTES, SMALL_BYTES, DamagedBlockError
+from cacheproxy._daemon.tasks import shareable
+from cacheproxy._protocol.blockfile import BLOCK_BYTES, HEADER_BYTES
+from cacheproxy._protocol.errors import CacheProxyError
+from cacheproxy._protocol.urls import ObjectUrl
+
+# The most that a paused reader holds in memory.
+PIECE_BYTES = SMALL_BYTES
+# After this many losses of one block, the reader stops relying on the cache for it.
+_MOST_SETBACKS = 2
+_MOST_BLOCKS_TO_SURVEY = 4096
+
+
+class FileSpan(NamedTuple):
+    """Valid until the read's next call."""
+
+    fd: int
+    offset: int
+    length: int
+    # To be asked again after any wait, in which the file may have left the page cache.
+    is_verified: Callable[[], bool]
+
+
+Piece = bytes | bytearray | FileSpan
+
+
+@dataclass(slots=True)
+class Purpose:
+    # What was asked for, as a manifest would name it.
+    entry: Entry
+    job: str | None
+    expected: Expected | None
+    waiting: Waiting
+
+    @property
+    def priority(self) -> Priority:
+        return priority_of(self.expected)
+
+
+class Read:
+    """Counted with its first piece, so that one which is opened and dropped leaves no trace."""
+
+    def __init__(
+        self,
+        sources: Sources,
+        url: ObjectUrl,
+        cached: CachedObject,
+        stretch: tuple[int, int],
+        purpose: Purpose,
+        fetch: ReadResult | None,
+    ) -> None:
+        self.info = cached.info
+        self.start, self.end = stretch
+        self._sources = sources
+        self._url = url
+        self._cached = cached
+        self._purpose = purpose
+        self._position = self.start
+        self._has_begun = False
+        self._setbacks = 0
+        self._fill: Fill | None = None
+        self._through: Passthrough | None = None
+        self._open_file: tuple[Block, int] | None = None
+        self.result: ReadResult = fetch or self._survey()
+        self._trail = Trail(sources, url, cached, self.start, self.end)
+        self._enter_block()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    async def next(self, *, spans: bool = False) -> Piece | None:
+        """The next piece, or None at the end. With ``spans`` it may be a stretch of a file."""
+        self._close_file()
+        position = self._position
+        if position == self.end:
+            if not self._has_begun:
+                self._note_piece(0, 0)
+            return None
+        index, offset = divmod(position, BLOCK_BYTES)
+        count = min(self.end - position, BLOCK_BYTES - offset)
+        try:
+            piece = await self._piece(index, offset, count, spans)
+            refuse_if_failed(self._cached)
+        except CacheProxyError as error:
+            self._sources.accounting.counters.read_errors[error.code] += 1
+            raise
+        length = piece.length if isinstance(piece, FileSpan) else len(piece)
+        self._position += length
+        self._note_piece(index, count - length)
+        return piece
+
+    async def make_up_for(
+        self, unsent_bytes: int, error: Exception | None
+    ) -> AsyncGenerator[bytes | bytearray]:
+        """The end of the latest span, whose file failed with ``error`` or is verified no more."""
+        assert self._open_file is not None
+        block, fd = self._open_file
+        end = self._position - block.index * BLOCK_BYTES
+        while unsent_bytes and error is None:
+            try:
+                part = await self._read_part(block, fd, end - unsent_bytes, unsent_bytes)
+            except (OSError, DamagedBlockError) as failure:
+                error = failure
+            else:
+                unsent_bytes -= len(part)
+                yield part
+        self._close_file()
+        if error is None:
+            return
+        self._sources.cache.note_unreadable(block, error)
+        wanted = range(self._position - unsent_bytes, self._position)
+        with closing(await self._pass_through(wanted)) as through:
+            while unsent_bytes:
+                piece = await through.read(PIECE_BYTES)
+                unsent_bytes -= len(piece)
+                yield piece
+
+    def close(self) -> None:
+        self._close_file()
+        self._leave_block(to_end=False)
+        self._purpose.waiting.report()
+
+    def _survey(self) -> ReadResult:
+        result: ReadResult = "hit"
+        for index in blocks_between(self.start, self.end)[:_MOST_BLOCKS_TO_SURVEY]:
+            source = self._cached.block(index) or self._sources.fills.get(self._cached, index)
+            if source is None:
+                return "miss"
+            if isinstance(source, Fill) and not source.is_whole:
+                result = "waited"
+            elif result == "hit" and source.prefetched:
+                result = "prefetched"
+        return result
+
+    def _enter_block(self) -> None:
+        """Have this block, and those that read-ahead calls for, under way."""
+        index = self._position // BLOCK_BYTES
+        if self._cached.block(index) is None:
+            self._hold_fill(index)
+        self._trail.read_ahead(self._position, self._purpose.expected)
+
+    def _leave_block(self, *, to_end: bool) -> None:
+        self._setbacks = 0
+        self._let_go_of_fill(to_end=to_end)
+        if self._through is not None:
+            self._through.close()
+            self._through = None
+
+    def _hold_fill(self, index: int) -> Fill:
+        fills, cached = self._sources.fills, self._cached
+        fill = fills.get(cached, index)
+        self._fill = fill or fills.start(
+            self._url, cached, index, Reservation(self._purpose.priority)
+        )
+        self._fill.holders += 1
+        return self._fill
+
+    def _let_go_of_fill(self, *, to_end: bool) -> None:
+        if self._fill is not None:
+            self._sources.fills.let_go(self._fill, to_end=to_end)
+            self._fill = None
+
+    async def _piece(self, index: int, offset: int, count: int, spans: bool) -> Piece:
+        while self._setbacks < _MOST_SETBACKS:
+            refuse_if_failed(self._cached)
+            if (block := self._cached.block(index)) is not None:
+                self._let_go_of_fill(to_end=False)
+                piece = await self._from_disk(block, offset, count, spans)
+            else:
+                piece = await self._from_fill(self._fill or self._hold_fill(index), offset, count)
+            if piece is not None:
+                return piece
+        with self._purpose.waiting:
+            if self._through is None:
+                wanted = range(self._position, self._position + count)
+                self._through = await self._pass_through(wanted)
+            passed = await self._through.read(PIECE_BYTES)
+        self._sources.accounting.counters.uncached_bytes += len(passed)
+        return passed
+
+    async def _pass_through(self, wanted: range) -> Passthrough:
+        fills, is_whole = self._sources.fills, self.end - self.start == self._cached.size
+        return await Passthrough.open(fills, self._url, self._cached, wanted, verified=is_whole)
+
+    async def _from_fill(self, fill: Fill, offset: int, count: int) -> Piece | None:
+        if fill.available <= offset and not fill.has_ended:
+            with self._purpose.waiting, self._trail.catching_up(self._purpose.expected):
+                while fill.available <= offset and not fill.has_ended:
+                    await fill.changed.wait()
+        if fill.error is not None:
+            raise shareable(fill.error)
+        if fill.body is not None and fill.available > offset:
+            end = min(offset + count, offset + PIECE_BYTES, fill.available)
+            # A slice is a copy, so a paused reader does not keep the whole block in memory.
+            return fill.body if end - offset == fill.length else fill.body[offset:end]
+        self._let_go_of_fill(to_end=False)
+        if not fill.is_stored:
+            self._setbacks = _MOST_SETBACKS
+        elif self._cached.block(fill.index) is None:
+            self._setbacks += 1
+        return None
+
+    async def _from_disk(self, block: Block, offset: int, count: int, spans: bool) -> Piece | None:
+        volume, file = self._sources.cache.volume, file_of(block)
+        try:
+            if block.length <= PIECE_BYTES:
+                body = await volume.read(file)
+                return body if count == block.length else body[offset : offset + count]
+            fd = await volume.open(file)
+            self._open_file = (block, fd)
+            if spans and count > PIECE_BYTES and await self._may_send_file(block, fd, count):
+                is_verified = partial(self._sources.verifier.is_verified_through, block, fd)
+                return FileSpan(fd, HEADER_BYTES + offset, count, is_verified)
+            part = await self._read_part(block, fd, offset, count)
+            self._close_file()
+            return part
+        except (OSError, DamagedBlockError) as error:
+            self._close_file()
+            self._sources.cache.note_unreadable(block, error)
+            is_kept = self._cached.block(block.index) is block
+            self._setbacks = _MOST_SETBACKS if is_kept else self._setbacks + 1
+            if not self._has_begun:
+                self.result = "miss"
+            return None
+
+    async def _may_send_file(self, block: Block, fd: int, count: int) -> bool:
+        verifier = self._sources.verifier
+        if verifier.is_verified_through(block, fd) and not block.was_granted:
+            return True
+        # From the disk, a range should not cost its whole block each time.
+        files = self._sources.cache.volume.files
+        if block.running_crcs and not files.is_in_memory(fd, block.length):
+            return False
+        await verifier.verify(block, fd, for_parts=count < block.length)
+        return verifier.is_verified_through(block, fd)
+
+    async def _read_part(self, block: Block, fd: int, offset: int, count: int) -> bytearray:
+        """At most a piece, checksummed."""
+        verifier = self._sources.verifier
+        if not block.running_crcs:
+            await verifier.verify(block, fd, for_parts=True)
+        # Missing pages must be noticed now: the kernel reads ahead of what is checksummed here.
+        verifier.is_verified_through(block, fd)
+        if count > PIECE_BYTES:
+            count = PIECE_BYTES - offset % CHUNK_BYTES
+        volume = self._sources.cache.volume
+        return await volume.read_part(file_of(block), offset, count, block.running_crcs)
+
+    def _close_file(self) -> None:
+        if self._open_file is not None:
+            block, fd = self._open_file
+            self._sources.cache.volume.close(block.file_id, fd)
+            self._open_file = None
+
+    def _note_piece(self, index: int, left_in_block: int) -> None:
+        cached, accounting, purpose = self._cached, self._sources.accounting, self._purpose
+        is_first, self._has_begun = not self._has_begun, True
+        if is_first:
+            accounting.count(self.result, self.end - self.start)
+            # Again, since a read that was opened beside this one may have taken the entry.
+            purpose.expected = accounting.expect(purpose.entry, index, purpose.job)
+        is_last = self._position == self.end
+        # A small object is spoken for with its first piece, a large one block by block.
+        if is_first if cached.size <= BLOCK_BYTES else not left_in_block:
+            ends = is_last or cached.size <= BLOCK_BYTES
+            self._trail.note_block(index, purpose.expected, is_last=ends)
+        if not left_in_block:
+            block_end = index * BLOCK_BYTES + block_length(cached.size, index)
+            self._leave_block(to_end=self._position == block_end)
+            if not is_last:
+                self._enter_block()

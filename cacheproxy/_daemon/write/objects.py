@@ -1,0 +1,127 @@
+"""Writes in terms that hold for every store, for a front that speaks no store's protocol."""
+
+import logging
+from collections.abc import AsyncIterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from cacheproxy._daemon.origin.base import OriginWriter, Part, Upload, WriteOptions, Written
+from cacheproxy._daemon.origin.refusals import condition_failed
+from cacheproxy._daemon.tasks import Tasks
+from cacheproxy._protocol.errors import CacheProxyError, NotFoundError
+from cacheproxy._protocol.urls import ObjectUrl, shown
+
+if TYPE_CHECKING:
+    from cacheproxy._daemon.service import CacheService
+    from cacheproxy._daemon.write.writer import Writer
+
+log = logging.getLogger(__name__)
+
+# An upload that is idle for this long is aborted, since the origin charges for its parts.
+ABANDONED_AFTER_S = 24 * 3600.0
+_MAX_WATCHED_UPLOADS = 10_000
+
+
+class ObjectWriter:
+    def __init__(self, service: "CacheService", writes: "Writer", tasks: Tasks) -> None:
+        self._service = service
+        self._writes = writes
+        self._tasks = tasks
+        # When each open upload was last used. The least recent comes first.
+        self._used_at: dict[tuple[ObjectUrl, str], float] = {}
+
+    async def version_with(self, url: ObjectUrl, etag: str) -> str:
+        """The version to make a write conditional on. GCS takes a generation, and no ETag."""
+        self._writes.check(url)
+        try:
+            info = await self._service.stat(url, fresh=True)
+        except NotFoundError:
+            raise condition_failed(url) from None
+        if info.etag.strip('"') != etag.strip('"'):
+            raise condition_failed(url)
+        return info.version
+
+    async def put(
+        self,
+        url: ObjectUrl,
+        chunks: AsyncIterable[bytes],
+        size: int,
+        options: WriteOptions,
+        md5: str | None,
+    ) -> Written:
+        writer, writes = self._writer(url), self._writes
+        with writes.spool(url) as spool:
+            async with writes.changing(url) as change:
+                written = await writes.send_body(
+                    url, lambda body: writer.put(url, body, options, md5), spool.tee(chunks), size
+                )
+                change.keep(spool, written.version, written.info)
+        return written
+
+    async def delete(self, url: ObjectUrl) -> None:
+        async with self._writes.changing(url):
+            await self._writes.send(url, partial(self._writer(url).delete, url))
+
+    async def start_upload(self, url: ObjectUrl, options: WriteOptions) -> Upload:
+        upload = await self._writes.send(url, partial(self._writer(url).start_upload, url, options))
+        self._watch(url, upload.id)
+        return upload
+
+    async def put_part(
+        self,
+        url: ObjectUrl,
+        upload_id: str,
+        part: Part,
+        chunks: AsyncIterable[bytes],
+        md5: str | None,
+    ) -> str:
+        writer, uploads = self._writer(url), self._writes.uploads
+        with uploads.new_part(url, upload_id, part.number, part.size, part.offset) as spool:
+            tag = await self._writes.send_body(
+                url,
+                lambda body: writer.put_part(url, upload_id, part, body, md5),
+                spool.tee(chunks),
+                part.size,
+            )
+            uploads.keep_part(url, upload_id, part.number, tag, spool)
+        self._watch(url, upload_id)
+        return tag
+
+    async def finish_upload(
+        self, url: ObjectUrl, upload_id: str, parts: Sequence[Part], options: WriteOptions
+    ) -> Written:
+        finish = partial(self._writer(url).finish_upload, url, upload_id, parts, options)
+        async with self._writes.changing(url) as change:
+            written = await self._writes.send(url, finish, slow=True)
+            self._used_at.pop((url, upload_id), None)
+            spool = self._writes.uploads.join(url, upload_id, [(it.number, it.tag) for it in parts])
+            change.keep(spool, written.version, written.info)
+        return written
+
+    async def abort_upload(self, url: ObjectUrl, upload_id: str) -> None:
+        abort = partial(self._writer(url).abort_upload, url, upload_id)
+        self._writes.uploads.drop(url, upload_id)
+        await self._writes.send(url, abort, slow=True)
+        self._used_at.pop((url, upload_id), None)
+
+    def expire(self) -> None:
+        used_by = self._service.clock() - ABANDONED_AFTER_S
+        for key in [key for key, used_at in self._used_at.items() if used_at <= used_by]:
+            del self._used_at[key]
+            self._tasks.spawn(self._abandon(*key))
+
+    async def _abandon(self, url: ObjectUrl, upload_id: str) -> None:
+        try:
+            await self.abort_upload(url, upload_id)
+        except CacheProxyError as error:
+            log.warning("an abandoned upload to %s keeps its parts: %s", shown(str(url)), error)
+
+    def _writer(self, url: ObjectUrl) -> OriginWriter:
+        self._writes.check(url)
+        return self._service.origins[url.store].writer
+
+    def _watch(self, url: ObjectUrl, upload_id: str) -> None:
+        self._used_at.pop((url, upload_id), None)
+        self._used_at[url, upload_id] = self._service.clock()
+        if len(self._used_at) > _MAX_WATCHED_UPLOADS:
+            del self._used_at[next(iter(self._used_at))]

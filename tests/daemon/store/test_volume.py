@@ -1,0 +1,59 @@
+"""The writer's batches, on real files."""
+
+import asyncio
+import errno
+import threading
+
+import pytest
+
+from cacheproxy._daemon.counters import Counters
+from cacheproxy._daemon.store.files import BlockFiles
+from cacheproxy._daemon.store.folder import DiskRoom
+from cacheproxy._daemon.store.space import Space
+from cacheproxy._daemon.store.volume import Volume
+from cacheproxy._protocol.blockfile import BLOCK_BYTES
+
+BODY = bytes(BLOCK_BYTES)
+URLS = [f"s3://data/{number}" for number in range(6)]
+
+
+@pytest.fixture
+async def disk(tmp_path):
+    room = DiskRoom(10**10, 10**10, 4096, None)
+    disk = Volume(BlockFiles(tmp_path, 0o700, 0o600), Space(10**9, 100, 0, room), Counters())
+    running = asyncio.create_task(disk.run())
+    yield disk
+    running.cancel()
+    await asyncio.wait([running])
+    disk.shut_down()
+
+
+async def test_the_first_write_of_a_long_batch_does_not_wait_for_the_last(disk, monkeypatch):
+    released, write = threading.Event(), disk.files.write
+
+    def last_hangs(file, body):
+        if file.url == URLS[-1]:
+            released.wait()
+        write(file, body)
+
+    monkeypatch.setattr(disk.files, "write", last_hangs)
+    writes = [asyncio.create_task(disk.write(url, BODY)) for url in URLS]
+    try:
+        await asyncio.wait_for(asyncio.shield(writes[0]), 30)
+    finally:
+        released.set()
+    assert [file.url for file in await asyncio.gather(*writes)] == URLS
+
+
+async def test_a_failed_deletion_stops_every_write_that_was_promised_its_room(disk, monkeypatch):
+    old = await disk.write("s3://data/old", BODY)
+    used_bytes = disk.space.used_bytes
+
+    def refuse(file_id):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(disk.files, "delete", refuse)
+    writes = [asyncio.create_task(disk.write(url, BODY)) for url in URLS]
+    disk.delete(old)
+    assert await asyncio.gather(*writes) == [None] * len(URLS)
+    assert disk.space.used_bytes == used_bytes
