@@ -18,7 +18,7 @@ from cacheproxy._daemon.config.values import Address
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.metrics import register_metrics
 from cacheproxy._daemon.origin.identity import identity_of
-from cacheproxy._daemon.origin.registry import endpoint_of, open_origins
+from cacheproxy._daemon.origin.registry import endpoint_of
 from cacheproxy._daemon.prefetch.advice import warn_of_bucket
 from cacheproxy._daemon.server.connections import Connections, connection_limit
 from cacheproxy._daemon.server.context import Context
@@ -81,9 +81,7 @@ async def serving(
 
         own_ports = tuple(bound.getsockname()[1] for bound in tcp.values())
         origin = replace(settings.service.origin, own_ports=own_ports)
-        service = CacheService(
-            replace(settings.service, origin=origin), Counters(), open_origins(origin), clock=clock
-        )
+        service = CacheService(replace(settings.service, origin=origin), Counters(), clock=clock)
         await service.start()
         stack.push_async_callback(service.close)
         service.jobs.on_latency.append(warn_of_bucket)

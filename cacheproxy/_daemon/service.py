@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from itertools import takewhile
 
-from cacheproxy._daemon.access import Access, whole_buckets
+from cacheproxy._daemon.access import Access, AllowedUrl, Use, whole_buckets
 from cacheproxy._daemon.blocks import block_count, block_length
 from cacheproxy._daemon.cache.blockstore import BlockStore
 from cacheproxy._daemon.cache.index import file_of
@@ -19,8 +19,9 @@ from cacheproxy._daemon.fill.revalidator import Revalidator
 from cacheproxy._daemon.fill.versions import Versions
 from cacheproxy._daemon.model import ListedObject, ListPage, ObjectInfo
 from cacheproxy._daemon.origin.base import Origin
-from cacheproxy._daemon.origin.client import Requests
+from cacheproxy._daemon.origin.client import Call, Open, T
 from cacheproxy._daemon.origin.patterns import Cached, Pattern, read_pattern
+from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.policy.freshness import Freshness
 from cacheproxy._daemon.policy.readahead import Runs
 from cacheproxy._daemon.prefetch.autowarm import AutoWarm
@@ -40,6 +41,7 @@ from cacheproxy._daemon.status import Usage
 from cacheproxy._daemon.store.files import StoredFile
 from cacheproxy._daemon.tasks import Tasks
 from cacheproxy._daemon.write.writer import Writer
+from cacheproxy._protocol.errors import OriginTimeoutError
 from cacheproxy._protocol.globs import is_glob
 from cacheproxy._protocol.ranges import ByteRange
 from cacheproxy._protocol.urls import ObjectUrl
@@ -52,18 +54,16 @@ class CacheService:
         self,
         settings: ServiceSettings,
         counters: Counters,
-        origins: Mapping[str, Origin],
         *,
         clock: Callable[[], float] | None = None,
     ) -> None:
         self.settings = settings
         self.counters = counters
-        self.origins = origins
         self.clock = Clock(clock).now
-        self.access = Access(settings.allow, settings.allow_write)
+        self._access = Access(settings.allow, settings.allow_write)
         self.memory = MemoryBudget(settings.fill_memory_bytes)
         self._tasks = Tasks()
-        self.requests = Requests(settings, counters, origins, self._tasks)
+        self.origins = Origins(settings, counters, self._tasks)
         self.writes = Writer(self)
 
     async def start(self) -> None:
@@ -87,13 +87,36 @@ class CacheService:
         await self._tasks.close()
         self._fills.close()
         await self._storage.close()
-        for origin in self.origins.values():
-            await origin.close()
+        await self.origins.close()
+
+    def allow(self, url: ObjectUrl, use: Use = "read") -> AllowedUrl:
+        """Raises ``AccessDeniedError``. For a front that must refuse before it does more."""
+        return self._access.allow(url, use)
+
+    def origin(self, store: str) -> Origin:
+        """For the calls that a front hands to ``forward`` or to ``writes``."""
+        return self.origins.by_store[store]
+
+    async def forward(self, url: ObjectUrl, use: Use, call: Call[T]) -> T:
+        """Ask what the cache cannot answer, with the usual retries, deadlines and counters."""
+        op = "list" if use == "list" else "stat"
+        return await self.origins.client(url).ask(self.allow(url, use), op, call)
+
+    async def forward_download(self, url: ObjectUrl, call: Call[Open]) -> Open:
+        """The same for a body. The caller takes it by ``forward_piece``, and closes it."""
+        return await self.origins.client(url).download(self.allow(url), call)
+
+    async def forward_piece(self, read: Callable[[], Awaitable[bytes]]) -> bytes:
+        """Such a body is passed on as it is, and so cannot be resumed."""
+        try:
+            return await asyncio.wait_for(read(), self.settings.progress_timeout_s)
+        except TimeoutError:
+            raise OriginTimeoutError("the origin stopped sending the object: try again") from None
 
     async def stat(
         self, url: ObjectUrl, *, fresh: bool = False, complete: bool = False
     ) -> ObjectInfo:
-        return await self._reader.stat(url, fresh=fresh, complete=complete)
+        return await self._reader.stat(self.allow(url), fresh=fresh, complete=complete)
 
     async def open(
         self,
@@ -115,14 +138,15 @@ class CacheService:
         start_after: str = "",
         limit: int = 1000,
     ) -> ListPage:
-        self.access.check_list(prefix)
-        return await self._listings.page(prefix, delimiter, token, start_after, limit)
+        return await self._listings.page(
+            self.allow(prefix, "list"), delimiter, token, start_after, limit
+        )
 
     async def learn_listed(
         self, prefix: ObjectUrl, objects: list[ListedObject], asked_at: float
     ) -> None:
         """Refresh or invalidate by a listing that was made elsewhere."""
-        await self._listings.learn(prefix, objects, asked_at)
+        await self._listings.learn(self.allow(prefix, "list"), objects, asked_at)
 
     async def evict(self, url: ObjectUrl, *, may_glob: bool = True) -> tuple[int, int]:
         """Drop what is cached of a prefix or glob, and say how many objects and bytes that was."""
@@ -212,24 +236,22 @@ class CacheService:
 
     def _assemble(self, freshness: Freshness) -> None:
         settings, counters, clock, tasks = self.settings, self.counters, self.clock, self._tasks
-        requests, access, memory = self.requests, self.access, self.memory
+        origins, access, memory = self.origins, self._access, self.memory
         in_doubt = self.writes.in_doubt
         cache = self.cache = self._storage.cache
         recovery = self.recovery = self._storage.recovery
         versions = self._versions = Versions(cache, freshness, counters)
-        fills = self._fills = Fetcher(cache, versions, requests, memory, tasks, counters, clock)
+        fills = self._fills = Fetcher(cache, versions, origins, memory, tasks, counters, clock)
         listings = self._listings = Listings(
-            requests, versions, recovery, freshness, clock, self.writes.in_doubt
+            origins, versions, recovery, freshness, clock, self.writes.in_doubt
         )
         bulk = BulkRevalidation(listings, access, tasks, clock)
         revalidator = self.revalidator = Revalidator(
-            cache, recovery, versions, fills, bulk, requests, tasks, clock, in_doubt
+            cache, recovery, versions, fills, bulk, origins, tasks, clock, in_doubt
         )
         leases: dict[str, Lease] = {}
-        runner = Runner(cache, revalidator, fills, requests, tasks, clock)
-        errands = Errands(
-            runner, cache, recovery, versions, fills, requests, tasks, clock, in_doubt
-        )
+        runner = Runner(cache, revalidator, fills, origins, tasks, clock)
+        errands = Errands(runner, cache, recovery, versions, fills, origins, tasks, clock, in_doubt)
         self.workers = errands.workers
         with_tls = [s for s, url in self._storage.endpoints.items() if url.startswith("https:")]
         scheduler = Scheduler(
@@ -238,7 +260,7 @@ class CacheService:
             errands,
             cache,
             access,
-            requests,
+            origins,
             memory,
             tasks,
             counters,
@@ -251,12 +273,12 @@ class CacheService:
         auto_warm = AutoWarm(settings.auto_warm, jobs, listings, cache, access, tasks, clock)
         self.accounting = Accounting(cache, jobs, counters, clock)
         sources = Sources(cache, fills, self.accounting, Runs(), BlockStore(cache, clock))
-        self._reader = Reader(sources, revalidator, access, requests, auto_warm)
+        self._reader = Reader(sources, revalidator, access, origins, auto_warm)
         self.read_now = self._reader.now
         self.read_many_now = self._reader.many_now
         self.bring_in = self._reader.bring_in
         self.direct = Direct(sources, self._reader, versions)
-        self.direct_blocks = DirectBlocks(sources, revalidator, access)
+        self.direct_blocks = DirectBlocks(sources, revalidator)
 
     async def _tend_jobs(self) -> None:
         self.jobs.expire()

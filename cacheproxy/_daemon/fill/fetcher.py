@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Protocol
 
+from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import CachedObject, block_length
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.counters import Counters
@@ -18,8 +19,8 @@ from cacheproxy._daemon.fill.memory import MemoryBudget, Urgency
 from cacheproxy._daemon.fill.verification import Verifier
 from cacheproxy._daemon.fill.versions import UNKNOWN, Versions
 from cacheproxy._daemon.model import ObjectInfo
-from cacheproxy._daemon.origin.client import Requests
 from cacheproxy._daemon.origin.refusals import changed
+from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.origin.transfer import Transfer
 from cacheproxy._daemon.policy.eviction import Priority
 from cacheproxy._daemon.policy.plan import Expected, Job
@@ -33,7 +34,7 @@ from cacheproxy._protocol.errors import (
     NotFoundError,
     ObjectChangedError,
 )
-from cacheproxy._protocol.urls import ObjectUrl, shown
+from cacheproxy._protocol.urls import shown
 
 # A blocked reader streams its block itself once no fill has moved for this long, or after this
 # share of its deadline.
@@ -157,16 +158,16 @@ class Fetcher:
         self,
         cache: CacheIndex,
         versions: Versions,
-        requests: Requests,
+        origins: Origins,
         memory: MemoryBudget,
         tasks: Tasks,
         counters: Counters,
         clock: Callable[[], float],
     ) -> None:
-        self.verifier = Verifier(cache, versions, requests)
+        self.verifier = Verifier(cache, versions, origins)
         self._cache = cache
         self._versions = versions
-        self._requests = requests
+        self._origins = origins
         self.memory = memory
         self._tasks = tasks
         self._counters = counters
@@ -186,7 +187,7 @@ class Fetcher:
         return cached.block(index) is None and (cached, index) not in self._fills
 
     def start(
-        self, url: ObjectUrl, cached: CachedObject, index: int, reservation: Reservation
+        self, url: AllowedUrl, cached: CachedObject, index: int, reservation: Reservation
     ) -> Fill:
         """Fetch a missing block."""
         fill = self._fills[cached, index] = Fill(cached, index, reservation)
@@ -194,7 +195,7 @@ class Fetcher:
         return fill
 
     def start_ahead(
-        self, url: ObjectUrl, cached: CachedObject, index: int, priority: Priority
+        self, url: AllowedUrl, cached: CachedObject, index: int, priority: Priority
     ) -> bool:
         """Fetch a missing block if there is memory to spare just now."""
         length = block_length(cached.size, index)
@@ -213,7 +214,7 @@ class Fetcher:
             self._fills[cached, index] = fills[-1]
         return fills
 
-    async def run(self, url: ObjectUrl, fills: list[Fill], transfer: Source | None) -> None:
+    async def run(self, url: AllowedUrl, fills: list[Fill], transfer: Source | None) -> None:
         """Fill blocks that follow one another, from ``transfer`` if it is given."""
         lacks_memory = False
         try:
@@ -242,12 +243,14 @@ class Fetcher:
                 self._end(fill)
 
     async def open_transfer(
-        self, url: ObjectUrl, cached: CachedObject, start: int, end: int
+        self, url: AllowedUrl, cached: CachedObject, start: int, end: int
     ) -> Transfer:
         """Ask for bytes of this very version."""
         # Without a range, the answer carries the object's checksum.
         last = None if (start, end) == (0, cached.size) else end
-        transfer = await Transfer.begin(self._requests, url, start, last, cached.info.version)
+        transfer = await Transfer.begin(
+            self._origins.client(url), url, start, last, cached.info.version
+        )
         if transfer.info.size != cached.size:
             transfer.close()
             raise changed(url)
@@ -255,7 +258,7 @@ class Fetcher:
         return transfer
 
     def note_failure(
-        self, url: ObjectUrl, cached: CachedObject, error: BaseException
+        self, url: AllowedUrl, cached: CachedObject, error: BaseException
     ) -> CacheProxyError:
         """Learn from a failed fetch of a version, and give what its readers are told."""
         if isinstance(error, ObjectChangedError | NotFoundError):
@@ -282,7 +285,7 @@ class Fetcher:
             self._discard(fill)
 
     async def _fill(
-        self, url: ObjectUrl, fill: Fill, transfer: Source | None, together: list[Fill]
+        self, url: AllowedUrl, fill: Fill, transfer: Source | None, together: list[Fill]
     ) -> Source | None:
         """Make the block whole if there is memory for it. Gives ``transfer`` if that can go on."""
         for _ in range(_TRIES_FOR_MEMORY):
@@ -315,7 +318,7 @@ class Fetcher:
         """Giving up costs a second fetch, so it is only for the sake of a blocked reader."""
         for other in list(self._lingering):
             self._discard_if_unheld(other)
-        longest_s = _MEMORY_SHARE_OF_DEADLINE * self._requests.settings.read_deadline_s
+        longest_s = _MEMORY_SHARE_OF_DEADLINE * self._origins.settings.read_deadline_s
 
         def urgency() -> Urgency:
             blocked_at = min(each.changed.blocked_at for each in together)
@@ -333,7 +336,7 @@ class Fetcher:
             fill.body = b""
         return fill.body is not None
 
-    async def _receive_whole(self, url: ObjectUrl, fill: Fill, transfer: Source | None) -> None:
+    async def _receive_whole(self, url: AllowedUrl, fill: Fill, transfer: Source | None) -> None:
         # Nothing of a small object is served before it is verified, so it can start again.
         retries = _CORRUPT_RETRIES if fill.cached.size <= BLOCK_BYTES else 0
         while not fill.is_whole:
@@ -353,7 +356,7 @@ class Fetcher:
                 if own is not None:
                     own.close()
 
-    async def _receive(self, url: ObjectUrl, fill: Fill, transfer: Source) -> None:
+    async def _receive(self, url: AllowedUrl, fill: Fill, transfer: Source) -> None:
         cached, length = fill.cached, fill.length
         info = transfer.info if transfer.info.checksums else cached.info
         digest = self.verifier.digest_for(info)

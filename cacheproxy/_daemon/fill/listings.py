@@ -6,17 +6,16 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from cacheproxy._daemon.access import Access
+from cacheproxy._daemon.access import Access, AllowedUrl
 from cacheproxy._daemon.cache.recovery import Recovery
 from cacheproxy._daemon.fill.listing_cache import ListingCache, PageKey
 from cacheproxy._daemon.fill.versions import Versions
 from cacheproxy._daemon.model import ListedObject, ListPage
-from cacheproxy._daemon.origin.client import Requests
+from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.policy import bulk
 from cacheproxy._daemon.policy.freshness import Freshness
 from cacheproxy._daemon.tasks import Tasks
 from cacheproxy._protocol.errors import CacheProxyError
-from cacheproxy._protocol.urls import ObjectUrl
 
 _MOST_BULK_LISTINGS = 4
 _MOST_BUCKETS = 1024
@@ -27,7 +26,7 @@ _BULK_PATIENCE_S = 2.0
 class Listings:
     def __init__(
         self,
-        requests: Requests,
+        origins: Origins,
         versions: Versions,
         recovery: Recovery,
         freshness: Freshness,
@@ -35,7 +34,7 @@ class Listings:
         in_doubt: Iterable[str],
     ) -> None:
         self._in_doubt = in_doubt
-        self._requests = requests
+        self._origins = origins
         self._versions = versions
         self._recovery = recovery
         self._freshness = freshness
@@ -44,7 +43,7 @@ class Listings:
         self._forgotten_at = 0.0
 
     async def page(
-        self, prefix: ObjectUrl, delimiter: str, token: str | None, start_after: str, limit: int
+        self, prefix: AllowedUrl, delimiter: str, token: str | None, start_after: str, limit: int
     ) -> ListPage:
         key = PageKey(str(prefix), delimiter, token, start_after, limit)
         if (page := self._kept.get(key)) is not None:
@@ -59,11 +58,11 @@ class Listings:
         return page
 
     async def fetch(
-        self, prefix: ObjectUrl, delimiter: str, token: str | None, start_after: str, limit: int
+        self, prefix: AllowedUrl, delimiter: str, token: str | None, start_after: str, limit: int
     ) -> tuple[ListPage, int]:
         """A page from the origin, and how many cached objects it confirms."""
         asked_at = self._clock()
-        page = await self._requests.ask(
+        page = await self._origins.client(prefix).ask(
             prefix,
             "list",
             lambda origin: origin.list_page(
@@ -77,7 +76,7 @@ class Listings:
         )
         return page, await self.learn(prefix, page.objects, asked_at)
 
-    async def learn(self, prefix: ObjectUrl, objects: list[ListedObject], asked_at: float) -> int:
+    async def learn(self, prefix: AllowedUrl, objects: list[ListedObject], asked_at: float) -> int:
         root = str(prefix._replace(key=""))
         if self._recovery.is_loading:
             await self._recovery.look_up(root + listed.key for listed in objects)
@@ -92,17 +91,17 @@ class Listings:
 
 @dataclass(slots=True, eq=False)
 class _BulkListing:
-    prefix: ObjectUrl
+    prefix: AllowedUrl
     began_at: float = field(default_factory=time.monotonic)
     # The last key that it has shown. None once it has ended.
     reached: str | None = ""
     askers: int = 0
     moved: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def is_coming_to(self, url: ObjectUrl) -> bool:
+    def is_coming_to(self, url: AllowedUrl) -> bool:
         return self.covers(url) and self.reached is not None and url.key > self.reached
 
-    def covers(self, url: ObjectUrl) -> bool:
+    def covers(self, url: AllowedUrl) -> bool:
         return url[:2] == self.prefix[:2] and url.key.startswith(self.prefix.key)
 
 
@@ -117,7 +116,7 @@ class BulkRevalidation:
         self._suspects: dict[tuple[str, str], bulk.Suspects] = {}
         self._bulk: list[_BulkListing] = []
 
-    async def wait_for(self, url: ObjectUrl) -> None:
+    async def wait_for(self, url: AllowedUrl) -> None:
         """Note that a cached object needs a check, and wait if a listing is about to give it."""
         listing = next((s for s in self._bulk if s.covers(url)), None) or self._consider(url)
         if listing is None:
@@ -128,7 +127,7 @@ class BulkRevalidation:
                 while listing.is_coming_to(url):
                     await listing.moved.wait()
 
-    def _consider(self, url: ObjectUrl) -> _BulkListing | None:
+    def _consider(self, url: AllowedUrl) -> _BulkListing | None:
         if len(self._suspects) >= _MOST_BUCKETS:
             self._suspects.clear()
         suspects = self._suspects.setdefault(url[:2], bulk.Suspects())

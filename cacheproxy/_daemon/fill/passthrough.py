@@ -2,19 +2,19 @@
 
 from typing import Self
 
+from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import CachedObject, block_length
 from cacheproxy._daemon.fill.fetcher import Fetcher
 from cacheproxy._daemon.origin.transfer import Transfer
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import CacheProxyError
-from cacheproxy._protocol.urls import ObjectUrl
 
 
 class Passthrough:
     def __init__(
         self,
         fills: Fetcher,
-        url: ObjectUrl,
+        url: AllowedUrl,
         cached: CachedObject,
         transfer: Transfer,
         stretch: range,
@@ -32,7 +32,7 @@ class Passthrough:
 
     @classmethod
     async def open(
-        cls, fills: Fetcher, url: ObjectUrl, cached: CachedObject, wanted: range, *, verified: bool
+        cls, fills: Fetcher, url: AllowedUrl, cached: CachedObject, wanted: range, *, verified: bool
     ) -> Self:
         """``wanted`` lies within one block. To be verified, the block is read from its start."""
         start = wanted.start - wanted.start % BLOCK_BYTES if verified else wanted.start

@@ -9,6 +9,7 @@ from collections.abc import Callable, Container, Coroutine
 from copy import copy
 from typing import Any, NamedTuple
 
+from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import Block, CachedObject, block_count
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.cache.recovery import Recovery
@@ -17,7 +18,7 @@ from cacheproxy._daemon.fill.fetcher import Fetcher, Fill, Reservation
 from cacheproxy._daemon.fill.listings import BulkRevalidation
 from cacheproxy._daemon.fill.versions import ABSENT, UNKNOWN, PendingCheck, Versions
 from cacheproxy._daemon.model import ObjectInfo
-from cacheproxy._daemon.origin.client import Requests
+from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.origin.transfer import Transfer
 from cacheproxy._daemon.policy.freshness import is_fresh
 from cacheproxy._daemon.tasks import Tasks, shareable
@@ -29,7 +30,7 @@ from cacheproxy._protocol.errors import (
     OriginTimeoutError,
     RangeNotSatisfiableError,
 )
-from cacheproxy._protocol.urls import ObjectUrl, shown
+from cacheproxy._protocol.urls import shown
 
 _MOST_ASKS = 3
 # For the daemon's own attempt, after a worker has spent the deadline on a slow body.
@@ -63,7 +64,7 @@ class Revalidator:
         versions: Versions,
         fills: Fetcher,
         bulk: BulkRevalidation,
-        requests: Requests,
+        origins: Origins,
         tasks: Tasks,
         clock: Callable[[], float],
         in_doubt: Container[str],
@@ -73,7 +74,7 @@ class Revalidator:
         self._versions = versions
         self._fills = fills
         self._bulk = bulk
-        self._requests = requests
+        self._origins = origins
         self._tasks = tasks
         self._clock = clock
         self._in_doubt = in_doubt
@@ -102,7 +103,7 @@ class Revalidator:
 
     async def find(
         self,
-        url: ObjectUrl,
+        url: AllowedUrl,
         text: str,
         extent: Extent | None,
         *,
@@ -118,13 +119,13 @@ class Revalidator:
         elif (cached := self.fresh(text, arrived_at, job_began_at)) is not None:
             return Found(cached)
         else:
-            not_before = job_began_at or arrived_at - self._requests.settings.ttl_s
+            not_before = job_began_at or arrived_at - self._origins.settings.ttl_s
             if self._has_what_is_wanted(text, extent) and text not in self._versions.pending:
                 await self._bulk.wait_for(url)
                 if (cached := self.fresh(text, arrived_at, job_began_at)) is not None:
                     return Found(cached)
         fetch: ReadResult | None = None
-        deadline_s, began_at = self._requests.settings.read_deadline_s, time.monotonic()
+        deadline_s, began_at = self._origins.settings.read_deadline_s, time.monotonic()
         patience_s: float | None = None
         while True:
             check = self._shared(text, not_before, may_be_older=not recheck)
@@ -155,7 +156,7 @@ class Revalidator:
                 left_s = began_at + deadline_s - time.monotonic()
                 patience_s = max(left_s, _LEAST_SHARE_OF_DEADLINE * deadline_s)
 
-    async def complete_info(self, url: ObjectUrl, text: str, known: ObjectInfo) -> ObjectInfo:
+    async def complete_info(self, url: AllowedUrl, text: str, known: ObjectInfo) -> ObjectInfo:
         """All that a stat shows, of ``known``'s version or a later one."""
         if url.store == "gs":
             # Its listings show it all, and its clients ask this before every read.
@@ -165,13 +166,13 @@ class Revalidator:
                 return info
         return (await self.find(url, text, None, recheck=True)).cached.info
 
-    def ask_unless_asked(self, url: ObjectUrl, text: str) -> None:
+    def ask_unless_asked(self, url: AllowedUrl, text: str) -> None:
         """Recheck in the background."""
         if text not in self._versions.pending:
             self._tasks.spawn(self._ask(url, text, None)[1])
 
     def _ask(
-        self, url: ObjectUrl, text: str, extent: Extent | None
+        self, url: AllowedUrl, text: str, extent: Extent | None
     ) -> tuple[PendingCheck, Coroutine[Any, Any, None]]:
         """A new question, and the work that answers it."""
         if self._has_what_is_wanted(text, extent):
@@ -199,7 +200,7 @@ class Revalidator:
         return None
 
     async def _run(
-        self, url: ObjectUrl, text: str, check: PendingCheck, extent: Extent | None
+        self, url: AllowedUrl, text: str, check: PendingCheck, extent: Extent | None
     ) -> None:
         transfer = None
         fills: list[Fill] = []
@@ -233,7 +234,7 @@ class Revalidator:
             await self._fills.run(url, fills, transfer)
 
     async def _answer(
-        self, url: ObjectUrl, check: PendingCheck, extent: Extent | None
+        self, url: AllowedUrl, check: PendingCheck, extent: Extent | None
     ) -> tuple[ObjectInfo, Transfer | None]:
         """Ask until nothing that was seen meanwhile contradicts the answer."""
         for asks_left in range(_MOST_ASKS - 1, -1, -1):
@@ -255,7 +256,7 @@ class Revalidator:
         return info, transfer
 
     async def _request(
-        self, url: ObjectUrl, extent: Extent | None
+        self, url: AllowedUrl, extent: Extent | None
     ) -> tuple[ObjectInfo, Transfer | None]:
         if extent is not None:
             start = extent.block * BLOCK_BYTES
@@ -263,12 +264,12 @@ class Revalidator:
             # request. If the object proves large, the answer is dropped after the wanted blocks.
             end = None if extent.at_once or extent.may_be_all else start + BLOCK_BYTES
             try:
-                transfer = await Transfer.begin(self._requests, url, start, end)
+                transfer = await Transfer.begin(self._origins.client(url), url, start, end)
             except RangeNotSatisfiableError:
                 pass
             else:
                 return transfer.info, transfer
-        return await self._requests.ask(url, "stat", lambda o: o.stat(url.bucket, url.key)), None
+        return await self._origins.client(url).stat(url), None
 
 
 async def _wait(check: PendingCheck, text: str, patience_s: float) -> None:

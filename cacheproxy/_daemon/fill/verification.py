@@ -7,16 +7,16 @@ read of the whole.
 
 import asyncio
 
+from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import CachedObject, block_count, block_length
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.fill.checksums import CRC_NAMES, Checksum, Digest, combined, mismatch
 from cacheproxy._daemon.fill.versions import Versions
 from cacheproxy._daemon.model import ObjectInfo
-from cacheproxy._daemon.origin.client import Requests
 from cacheproxy._daemon.origin.refusals import changed
+from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import IntegrityError
-from cacheproxy._protocol.urls import ObjectUrl
 
 
 class Evidence:
@@ -31,10 +31,10 @@ class Evidence:
 
 
 class Verifier:
-    def __init__(self, cache: CacheIndex, versions: Versions, requests: Requests) -> None:
+    def __init__(self, cache: CacheIndex, versions: Versions, origins: Origins) -> None:
         self._cache = cache
         self._versions = versions
-        self._requests = requests
+        self._origins = origins
 
     def digest_for(self, info: ObjectInfo) -> Digest:
         """What to compute over a block as it arrives."""
@@ -47,7 +47,7 @@ class Verifier:
 
     async def accept(
         self,
-        url: ObjectUrl,
+        url: AllowedUrl,
         cached: CachedObject,
         info: ObjectInfo,
         index: int,
@@ -68,7 +68,7 @@ class Verifier:
 
     async def _accept_part(
         self,
-        url: ObjectUrl,
+        url: AllowedUrl,
         cached: CachedObject,
         index: int,
         digest: Digest,
@@ -91,7 +91,7 @@ class Verifier:
 
     async def _judge(
         self,
-        url: ObjectUrl,
+        url: AllowedUrl,
         cached: CachedObject,
         evidence: Evidence,
         last_index: int,
@@ -125,11 +125,11 @@ class Verifier:
         return None if block is None else await self._cache.read_block(block)
 
     async def _checksum(
-        self, url: ObjectUrl, cached: CachedObject, info: ObjectInfo
+        self, url: AllowedUrl, cached: CachedObject, info: ObjectInfo
     ) -> Checksum | None:
         if not info.checksums and not info.complete:
             version = info.version
-            info = await self._requests.ask(url, "stat", lambda o: o.stat(url.bucket, url.key))
+            info = await self._origins.client(url).stat(url)
             if info.version != version:
                 raise changed(url)
             self._versions.enrich(cached, info)

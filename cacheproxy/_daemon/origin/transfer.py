@@ -6,8 +6,9 @@ from typing import Self
 
 from msgspec.structs import replace
 
+from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.origin.base import Download
-from cacheproxy._daemon.origin.client import Failures, Requests
+from cacheproxy._daemon.origin.client import Failures, OriginClient
 from cacheproxy._daemon.origin.refusals import changed
 from cacheproxy._protocol.errors import (
     OriginTimeoutError,
@@ -22,15 +23,14 @@ _FIRST_SILENCE_S = 2.0
 
 class Transfer:
     def __init__(
-        self, requests: Requests, url: ObjectUrl, download: Download, start: int, end: int | None
+        self, client: OriginClient, url: AllowedUrl, download: Download, start: int, end: int | None
     ) -> None:
         self.info = download.info
         if (start or end is not None) and not self.info.checksums:
             # The answer to a range leaves them out, so the object may yet have some.
             self.info = replace(self.info, complete=False)
-        self._requests = requests
+        self._client = client
         self._url = url
-        self._lane = requests.lane(url, "get")
         self._download = download
         self._position = start
         self._end = self.info.size if end is None else min(end, self.info.size)
@@ -40,15 +40,15 @@ class Transfer:
     @classmethod
     async def begin(
         cls,
-        requests: Requests,
-        url: ObjectUrl,
+        client: OriginClient,
+        url: AllowedUrl,
         start: int = 0,
         end: int | None = None,
         version: str | None = None,
     ) -> Self:
         """The caller closes the result."""
-        download = await _ask(requests, url, start, end, version, None)
-        return cls(requests, url, download, start, end)
+        download = await _ask(client, url, start, end, version, None)
+        return cls(client, url, download, start, end)
 
     async def read(self, most: int) -> bytes:
         """Between one and ``most`` bytes. The caller knows how many are left."""
@@ -60,7 +60,7 @@ class Transfer:
         self._download.close()
 
     async def _next(self) -> bytes:
-        failures = self._requests.no_failures()
+        failures = self._client.no_failures()
         while True:
             try:
                 is_at_hand = self._download.is_at_hand
@@ -68,20 +68,20 @@ class Transfer:
             # aiohttp raises the last after its connection has died for lack of memory.
             except (OriginUnavailableError, MemoryError, RuntimeError) as cause:
                 error = cause if isinstance(cause, OriginUnavailableError) else _lost(self._url)
-                self._lane.counters.errors[error.code] += 1
+                self._client.counters.errors[error.code] += 1
                 self._download.close()
-                await self._requests.pause_after(self._url, error, failures)
+                await self._client.pause_after(error, failures)
                 await self._resume(failures)
             else:
                 if not piece:
                     raise changed(self._url)
                 self._position += len(piece)
-                self._lane.counters.fetched_bytes += len(piece)
+                self._client.counters.fetched_bytes += len(piece)
                 return piece
 
     async def _progress(self, failures: Failures) -> bytes:
         left_s = failures.give_up_at - time.monotonic()
-        patience_s = min(self._requests.settings.progress_timeout_s, left_s)
+        patience_s = min(self._client.settings.progress_timeout_s, left_s)
         silent_s = 0.0
         while silent_s < patience_s:
             step_s = min(self._silence_s, patience_s - silent_s)
@@ -90,8 +90,8 @@ class Transfer:
                     return await self._download.read()
             except TimeoutError:
                 silent_s += step_s
-                if silent_s < patience_s and self._lane.hedging.take(silent_s):
-                    self._lane.counters.hedges += 1
+                if silent_s < patience_s and self._client.hedging["get"].take(silent_s):
+                    self._client.counters.hedges += 1
                     self._silence_s *= 2
                     break
         raise OriginTimeoutError(
@@ -101,7 +101,7 @@ class Transfer:
 
     async def _resume(self, failures: Failures) -> None:
         self._download = await _ask(
-            self._requests, self._url, self._position, self._end, self.info.version, failures
+            self._client, self._url, self._position, self._end, self.info.version, failures
         )
         if self._download.info.size != self.info.size:
             raise changed(self._url)
@@ -115,15 +115,15 @@ def _lost(url: ObjectUrl) -> OriginUnavailableError:
 
 
 async def _ask(
-    requests: Requests,
-    url: ObjectUrl,
+    client: OriginClient,
+    url: AllowedUrl,
     start: int,
     end: int | None,
     version: str | None,
     after: Failures | None,
 ) -> Download:
     try:
-        return await requests.download(
+        return await client.download(
             url,
             lambda origin: origin.get(url.bucket, url.key, start=start, end=end, version=version),
             after,

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
-from cacheproxy._daemon.access import Access, whole_buckets
+from cacheproxy._daemon.access import Access, AllowedUrl, whole_buckets
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.fill.listings import Listings
 from cacheproxy._daemon.model import Entry
@@ -44,7 +44,7 @@ class AutoWarm:
         self._misses: dict[ObjectUrl, tuple[int, float]] = {}
         self._turns = asyncio.Semaphore(_FOLDERS_AT_ONCE)
 
-    def note_miss(self, url: ObjectUrl) -> None:
+    def note_miss(self, url: AllowedUrl) -> None:
         text = str(url)
         if not text.startswith(self._prefixes):
             return
@@ -61,7 +61,7 @@ class AutoWarm:
         if count + 1 == _MISSES_TO_WARM and self._access.may_read(str(folder)):
             self._tasks.spawn(self._warm(folder))
 
-    async def _warm(self, folder: ObjectUrl) -> None:
+    async def _warm(self, folder: AllowedUrl) -> None:
         async with self._turns:
             name = f"{_JOB} {folder}"
             try:
@@ -78,7 +78,7 @@ class AutoWarm:
             finally:
                 self._jobs.close_job(name)
 
-    async def _entries(self, folder: ObjectUrl) -> AsyncIterator[list[Entry]]:
+    async def _entries(self, folder: AllowedUrl) -> AsyncIterator[list[Entry]]:
         space, root = self._cache.space, str(folder._replace(key=""))
         free_bytes, token = space.free_bytes, None
         while free_bytes > 0:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from itertools import takewhile
 
+from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import CachedObject
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.cache.recovery import Recovery
@@ -16,7 +17,7 @@ from cacheproxy._daemon.fill.versions import PendingCheck, Versions
 from cacheproxy._daemon.fill.workers.messages import Outcome
 from cacheproxy._daemon.fill.workers.pool import Workers
 from cacheproxy._daemon.model import Entry, ObjectInfo
-from cacheproxy._daemon.origin.client import Requests
+from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.policy.eviction import Priority
 from cacheproxy._daemon.prefetch.manifest import Lease, Manifest, Prefetch
 from cacheproxy._daemon.prefetch.runner import Runner
@@ -31,7 +32,7 @@ class _Run:
 
     lease: Lease
     manifest: Manifest
-    first: ObjectUrl
+    first: AllowedUrl
     priority: Priority
     reserved_bytes_each: int
 
@@ -67,18 +68,18 @@ class Errands:
         recovery: Recovery,
         versions: Versions,
         fills: Fetcher,
-        requests: Requests,
+        origins: Origins,
         tasks: Tasks,
         clock: Callable[[], float],
         in_doubt: Container[str],
     ) -> None:
-        self.workers = Workers(requests, cache.volume, self._take)
+        self.workers = Workers(origins, cache.volume, self._take)
         self._runner = runner
         self._cache = cache
         self._recovery = recovery
         self._versions = versions
         self._fills = fills
-        self._requests = requests
+        self._origins = origins
         self._tasks = tasks
         self._clock = clock
         self._in_doubt = in_doubt
@@ -109,7 +110,11 @@ class Errands:
     ) -> None:
         """``terms`` are those of each entry, and room for ``room_bytes`` each has been made."""
         run = _Run(
-            lease, manifest, parse_url(texts[0]), reservation.priority, reservation.reserved_bytes
+            lease,
+            manifest,
+            AllowedUrl(parse_url(texts[0])),
+            reservation.priority,
+            reservation.reserved_bytes,
         )
         self._count(run, len(texts))
         errands, now = [], self._clock()
@@ -124,7 +129,7 @@ class Errands:
         self._cache.space.reserved_bytes += size
         run.lease.job.lead_bytes += size
         self._runner.count(run.lease, run.manifest, run.first, requests, size)
-        self._requests.count_elsewhere(run.first.store, requests)
+        self._origins.client(run.first).counters.in_flight += requests
 
     def _take(self, errand: _Errand, outcome: Outcome) -> None:
         run, text, check, info = errand.run, errand.text, errand.check, outcome.info
@@ -135,7 +140,7 @@ class Errands:
         if info is None:
             self._hand_back(errand)
             return
-        self._requests.note_answer_elsewhere(run.first, outcome.latency_s)
+        self._origins.client(run.first).note_success("get", outcome.latency_s)
         run.manifest.fetched_bytes += info.size
         if check.conflicts <= {info.version}:
             check.cached = self._versions.learn(text, info, check.asked_at)
@@ -149,7 +154,7 @@ class Errands:
         if cached is not None:
             fills = self._fills.expect(cached, range(1), Reservation(run.priority, ahead=True))
             source = _Unwritten(info, outcome.body)
-            self._tasks.spawn(self._fills.run(parse_url(text), fills, source))
+            self._tasks.spawn(self._fills.run(AllowedUrl(parse_url(text)), fills, source))
 
     def _take_file(self, errand: _Errand, cached: CachedObject | None, file: StoredFile) -> None:
         """``cached`` is the version that lacks this file, if there is one."""
@@ -170,6 +175,8 @@ class Errands:
     def _hand_back(self, errand: _Errand, *, was_fetched: bool = False) -> None:
         run, text = errand.run, errand.text
         if not run.manifest.is_cancelled:
-            prefetch = Prefetch(errand.position, text, parse_url(text), was_fetched=was_fetched)
+            prefetch = Prefetch(
+                errand.position, text, AllowedUrl(parse_url(text)), was_fetched=was_fetched
+            )
             reservation = Reservation(run.priority, ahead=True)
             self._runner.start_entry(run.lease, run.manifest, prefetch, text, reservation)

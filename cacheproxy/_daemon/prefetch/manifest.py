@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import CachedObject
 from cacheproxy._daemon.policy.eviction import DESERTED_AFTER_S
 from cacheproxy._daemon.policy.plan import Job, Plan
@@ -21,7 +22,7 @@ class Prefetch:
 
     position: int
     text: str
-    url: ObjectUrl
+    url: AllowedUrl
     cached: CachedObject | None = None
     # The blocks of a large object that are yet to be started.
     rest: range = range(0)

@@ -9,7 +9,7 @@ from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.fill.fetcher import Fetcher, Fill, Reservation
 from cacheproxy._daemon.fill.revalidator import Extent, Revalidator
 from cacheproxy._daemon.model import Entry, ObjectInfo, url_of
-from cacheproxy._daemon.origin.client import Requests
+from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.prefetch.manifest import Lease, Manifest, Prefetch
 from cacheproxy._daemon.status import Failure
 from cacheproxy._daemon.tasks import Tasks, shareable
@@ -55,7 +55,7 @@ class Runner:
         cache: CacheIndex,
         revalidator: Revalidator,
         fills: Fetcher,
-        requests: Requests,
+        origins: Origins,
         tasks: Tasks,
         clock: Callable[[], float],
     ) -> None:
@@ -68,7 +68,7 @@ class Runner:
         self._cache = cache
         self._revalidator = revalidator
         self._fills = fills
-        self._requests = requests
+        self._origins = origins
         self._tasks = tasks
         self._clock = clock
 
@@ -174,7 +174,7 @@ class Runner:
         enough = _MOST_FETCHES_TO_JUDGE if lease.in_flight else _FEWEST_FETCHES_TO_JUDGE
         if not lease.is_judged and lease.fetches >= enough:
             lease.is_judged = True
-            latency_s = self._requests.fastest_s(url)
+            latency_s = self._origins.client(url).hedging["get"].fastest_s
             for listener in self.on_latency:
                 listener(lease.job.name, url, cached.info, latency_s)
 

@@ -13,7 +13,7 @@ from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.fill.fetcher import Reservation
 from cacheproxy._daemon.fill.memory import MemoryBudget
 from cacheproxy._daemon.model import Entry, url_of
-from cacheproxy._daemon.origin.client import Requests
+from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.policy import window
 from cacheproxy._daemon.policy.timing import ByteRate
 from cacheproxy._daemon.prefetch.errands import Errands
@@ -52,7 +52,7 @@ class Scheduler:
         errands: Errands,
         cache: CacheIndex,
         access: Access,
-        requests: Requests,
+        origins: Origins,
         memory: MemoryBudget,
         tasks: Tasks,
         counters: Counters,
@@ -66,7 +66,7 @@ class Scheduler:
         self._leases = leases
         self._cache = cache
         self._access = access
-        self._requests = requests
+        self._origins = origins
         self._memory = memory
         self._tasks = tasks
         self._counters = counters
@@ -81,7 +81,7 @@ class Scheduler:
         self._leads: dict[Lease, int] = {}
         self._lead_bytes = 0
         self._most_in_flight: dict[tuple[str, str], int] = {}
-        bytes_per_s = requests.settings.prefetch_bytes_per_s
+        bytes_per_s = origins.settings.prefetch_bytes_per_s
         self._rate = None if bytes_per_s is None else ByteRate(bytes_per_s, time.monotonic())
         runner.on_end = self._note_end
         cache.on_loss = self.wake
@@ -139,7 +139,7 @@ class Scheduler:
         """True if there is more to do at once."""
         manifests = [m for lease in self._leases.values() for m in lease.manifests]
         for manifest in manifests:
-            manifest.retry_failures(lambda url: self._requests.bucket(url).served_at)
+            manifest.retry_failures(lambda url: self._origins.client(url).served_at)
         self._most_in_flight.clear()
         is_indexing = any(map(self.index, manifests))
         is_tidying = self._cache.eviction.tidy(self._clock(), _STEPS_A_TURN)
@@ -203,8 +203,7 @@ class Scheduler:
         if text in self._cache.objects and self._pass_cached(manifest, position):
             return "moved"
         try:
-            url = parse_url(text)
-            self._access.check_read(url)
+            url = self._access.allow(parse_url(text))
         except CacheProxyError as error:
             cursor.schedule(position)
             manifest.note_failure(position, Failure(text, error.code, str(error)), None)
@@ -239,7 +238,7 @@ class Scheduler:
             return []
         if not self._errands.workers.can_take_orders():
             return []
-        settings, space = self._requests.settings, self._cache.space
+        settings, space = self._origins.settings, self._cache.space
         is_rationed = self._rate is not None or settings.prefetch_job_bytes is not None
         most = 1 if is_rationed else window.longest_run(size, space.limit_bytes, space.files)
         most = min(most, self._spare_requests(url), plan.indexed - first)
@@ -302,7 +301,7 @@ class Scheduler:
         charge = cache.space.charge(str(url), size)
         if self._is_over_its_share(url, count * charge):
             return "busy"
-        most_bytes = self._requests.settings.prefetch_job_bytes
+        most_bytes = self._origins.settings.prefetch_job_bytes
         if most_bytes is not None and job.fetched_bytes + lease.in_flight_bytes >= most_bytes:
             return "full"
         if self._rate is not None and (wait_s := self._rate.wait_s(time.monotonic())):
@@ -316,7 +315,7 @@ class Scheduler:
             return "full" if manifest.plan.warm else "ahead"
         if self._rate is not None:
             self._rate.spend(charge, time.monotonic())
-        lease.latency_s = self._requests.latency_s(url)
+        lease.latency_s = self._origins.client(url).hedging["get"].typical_s
         reservation.reserved_bytes = charge
         return "moved"
 
@@ -351,10 +350,10 @@ class Scheduler:
         if (most := self._most_in_flight.get(url[:2])) is None:
             most = self._most_in_flight[url[:2]] = self._width(url, own)
         others = self.runner.load.requests - own
-        return min(most, window.bucket_share(self._requests.most_prefetches, others)) - own
+        return min(most, window.bucket_share(self._origins.most_prefetches, others)) - own
 
     def _width(self, url: ObjectUrl, in_flight: int) -> int:
-        bucket = self._requests.bucket(url)
+        bucket = self._origins.client(url)
         answers = bucket.concurrency.total_answers
         limit = min(bucket.concurrency.limit, window.most_in_flight(self._cache.space.limit_bytes))
         if url.store not in self._stores_with_tls:

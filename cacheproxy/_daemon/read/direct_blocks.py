@@ -6,14 +6,13 @@ that counted as read any sooner could be evicted before the client got to it.
 
 from typing import NamedTuple
 
-from cacheproxy._daemon.access import Access
+from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import Block, CachedObject, block_count
 from cacheproxy._daemon.fill.revalidator import Revalidator
 from cacheproxy._daemon.read.direct import LEASE_S, RUNS_IN_THE_CACHE, Grant
 from cacheproxy._daemon.read.readahead import Trail
 from cacheproxy._daemon.read.sources import Sources
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
-from cacheproxy._protocol.urls import ObjectUrl
 
 _LONGEST_RUN = 64
 _MOST_REPORT_IDS = 2048
@@ -26,16 +25,15 @@ class Report(NamedTuple):
 
 
 class DirectBlocks:
-    def __init__(self, sources: Sources, revalidator: Revalidator, access: Access) -> None:
+    def __init__(self, sources: Sources, revalidator: Revalidator) -> None:
         self._sources = sources
         self._cache = sources.cache
         self._accounting = sources.accounting
         self._verifier = sources.verifier
         self._revalidator = revalidator
-        self._access = access
         self._reported: dict[str, None] = {}
 
-    async def locate(self, url: ObjectUrl, etag: str, index: int, job: str | None) -> Grant:
+    async def locate(self, url: AllowedUrl, etag: str, index: int, job: str | None) -> Grant:
         """Verified blocks in a row, from ``index`` on. With none, that one must come over HTTP."""
         until = self._accounting.clock() + LEASE_S
         cached = self._version(url, etag)
@@ -66,7 +64,7 @@ class DirectBlocks:
         return Grant(run, job, until)
 
     def report(
-        self, url: ObjectUrl, etag: str, report: Report, job: str | None, *, reads_on: bool
+        self, url: AllowedUrl, etag: str, report: Report, job: str | None, *, reads_on: bool
     ) -> None:
         """Count what the client has read. A report that comes again changes nothing."""
         cached = self._version(url, etag)
@@ -87,8 +85,7 @@ class DirectBlocks:
                 if reads_on and count == len(report.read):
                     trail.read_ahead(start, expected)
 
-    def _version(self, url: ObjectUrl, etag: str) -> CachedObject | None:
-        self._access.check_read(url)
+    def _version(self, url: AllowedUrl, etag: str) -> CachedObject | None:
         cached = self._cache.objects.get(str(url))
         is_large = cached is not None and cached.size > BLOCK_BYTES
         return cached if cached and is_large and etag and cached.info.etag == etag else None

@@ -3,13 +3,13 @@
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
+from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import CachedObject, block_length
 from cacheproxy._daemon.policy.eviction import Priority
 from cacheproxy._daemon.policy.plan import Expected
 from cacheproxy._daemon.policy.readahead import blocks_ahead
 from cacheproxy._daemon.read.sources import Sources
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
-from cacheproxy._protocol.urls import ObjectUrl
 
 
 def priority_of(expected: Expected | None) -> Priority:
@@ -22,7 +22,7 @@ class Trail:
     __slots__ = ("_cached", "_earlier_bytes", "_end", "_sources", "_start", "_unstarted", "_url")
 
     def __init__(
-        self, sources: Sources, url: ObjectUrl, cached: CachedObject, start: int, end: int
+        self, sources: Sources, url: AllowedUrl, cached: CachedObject, start: int, end: int
     ) -> None:
         self._sources = sources
         self._url = url

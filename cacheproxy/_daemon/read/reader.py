@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
-from cacheproxy._daemon.access import Access
+from cacheproxy._daemon.access import Access, AllowedUrl
 from cacheproxy._daemon.blocks import Block, CachedObject, blocks_between
 from cacheproxy._daemon.cache.blockstore import mark_unverified
 from cacheproxy._daemon.counters import ReadResult
 from cacheproxy._daemon.fill.fetcher import Reservation
 from cacheproxy._daemon.fill.revalidator import Extent, Found, Revalidator
 from cacheproxy._daemon.model import Entry, ObjectInfo
-from cacheproxy._daemon.origin.client import Requests
+from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.prefetch.autowarm import AutoWarm
 from cacheproxy._daemon.read.accounting import Waiting
 from cacheproxy._daemon.read.sources import Sources
@@ -34,7 +34,7 @@ class Reader:
         sources: Sources,
         revalidator: Revalidator,
         access: Access,
-        requests: Requests,
+        origins: Origins,
         auto_warm: AutoWarm,
     ) -> None:
         self._sources = sources
@@ -42,7 +42,7 @@ class Reader:
         self._accounting = sources.accounting
         self._revalidator = revalidator
         self._access = access
-        self._requests = requests
+        self._origins = origins
         self._auto_warm = auto_warm
         # Where the last object that was opened was large, so the next is asked for by range.
         self._large_folders: set[str] = set()
@@ -118,8 +118,7 @@ class Reader:
                 for url, block in zip(some, blocks, strict=True):
                     yield block if self._access.may_read(url) else None
 
-    async def stat(self, url: ObjectUrl, *, fresh: bool, complete: bool) -> ObjectInfo:
-        self._access.check_read(url)
+    async def stat(self, url: AllowedUrl, *, fresh: bool, complete: bool) -> ObjectInfo:
         text = str(url)
         purpose = self._purpose(text, 0, None)
         info = (await self._find(url, text, None, range(0), purpose, fresh)).cached.info
@@ -129,18 +128,18 @@ class Reader:
 
     async def open(
         self,
-        url: ObjectUrl,
+        asked: ObjectUrl,
         byte_range: ByteRange | None,
         *,
         fresh: bool,
         job: str | None,
     ) -> Read:
-        text = str(url)
+        text = str(asked)
         start, end = byte_range or (0, None)
         entry = text if byte_range is None or start is None else (text, start, end)
         purpose = self._purpose(entry, (start or 0) // BLOCK_BYTES, job)
         try:
-            self._access.check_read(url)
+            url = self._access.allow(asked)
             arrived_at = self._accounting.clock()
             extent = self._want(text, start, end, purpose)
             stretch = range(_NO_END) if start is None else range(start, end or _NO_END)
@@ -190,7 +189,7 @@ class Reader:
 
     async def _find(
         self,
-        url: ObjectUrl,
+        url: AllowedUrl,
         text: str,
         extent: Extent | None,
         stretch: range,
@@ -203,8 +202,12 @@ class Reader:
             cached := self._revalidator.fresh(text, self._accounting.clock(), began_at)
         ):
             return Found(cached)
-        may_be_stale = self._requests.settings.serve_stale and not recheck
-        if may_be_stale and self._requests.is_down(url) and (cached := self._stale(text, stretch)):
+        may_be_stale = self._origins.settings.serve_stale and not recheck
+        if (
+            may_be_stale
+            and self._origins.client(url).is_down
+            and (cached := self._stale(text, stretch))
+        ):
             self._revalidator.ask_unless_asked(url, text)
             return Found(cached)
         try:

@@ -7,6 +7,7 @@ from functools import partial
 from types import TracebackType
 from typing import NamedTuple, Self
 
+from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import Block, CachedObject, block_length, blocks_between
 from cacheproxy._daemon.cache.index import file_of
 from cacheproxy._daemon.counters import ReadResult
@@ -23,7 +24,6 @@ from cacheproxy._daemon.store.files import CHUNK_BYTES, SMALL_BYTES, DamagedBloc
 from cacheproxy._daemon.tasks import shareable
 from cacheproxy._protocol.blockfile import BLOCK_BYTES, HEADER_BYTES
 from cacheproxy._protocol.errors import CacheProxyError
-from cacheproxy._protocol.urls import ObjectUrl
 
 # The most that a paused reader holds in memory.
 PIECE_BYTES = SMALL_BYTES
@@ -64,7 +64,7 @@ class Read:
     def __init__(
         self,
         sources: Sources,
-        url: ObjectUrl,
+        url: AllowedUrl,
         cached: CachedObject,
         stretch: tuple[int, int],
         purpose: Purpose,

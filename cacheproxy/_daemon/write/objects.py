@@ -118,7 +118,7 @@ class ObjectWriter:
 
     def _writer(self, url: ObjectUrl) -> OriginWriter:
         self._writes.check(url)
-        return self._service.origins[url.store].writer
+        return self._service.origin(url.store).writer
 
     def _watch(self, url: ObjectUrl, upload_id: str) -> None:
         self._used_at.pop((url, upload_id), None)

@@ -75,7 +75,7 @@ class Writer:
 
     def check(self, url: ObjectUrl) -> None:
         """Refuse a write before its body is invited. Each method below checks again."""
-        self._service.access.check_write(url)
+        self._service.allow(url, "write")
 
     def spool(self, url: ObjectUrl) -> Spool:
         return Spool(self._room, str(url))
@@ -166,9 +166,8 @@ class Writer:
         service, asked_at = self._service, self._service.clock()
         # The writer may have no right to read. Its write has succeeded all the same.
         with change.spool as spool, suppress(CacheProxyError):
-            service.access.check_read(url)
-            info = change.info or await service.requests.ask(
-                url, "stat", lambda origin: origin.stat(url.bucket, url.key)
+            info = change.info or await service.forward(
+                url, "read", lambda origin: origin.stat(url.bucket, url.key)
             )
             if info.version == change.version and info.size >= spool.size:
                 async with self._cutting:

@@ -32,20 +32,20 @@ def in_turn(*errors):
 @pytest.mark.parametrize("kind", [OriginUnavailableError, OriginThrottledError])
 def test_an_attempt_that_the_deadline_cuts_short_does_not_hide_the_cause(daemon, kind):
     with daemon.impatient(), pytest.raises(kind, match="the cause"):
-        daemon.call(daemon.service.requests.ask, URL, "stat", in_turn(kind("the cause")))
+        daemon.call(daemon.service.forward, URL, "read", in_turn(kind("the cause")))
 
 
 def test_a_later_failure_replaces_an_earlier_one(daemon, no_retries):
     call = in_turn(OriginUnavailableError("earlier"), OriginTimeoutError("later"))
     with pytest.raises(OriginTimeoutError, match="later"):
-        daemon.call(daemon.service.requests.ask, URL, "stat", call)
+        daemon.call(daemon.service.forward, URL, "read", call)
 
 
 def test_a_resume_that_the_deadline_cuts_short_does_not_hide_the_cause(bucket, daemon):
     bucket.put("k", b"body")
 
     async def read():
-        with closing(await Transfer.begin(daemon.service.requests, URL)) as transfer:
+        with closing(await Transfer.begin(daemon.service.origins.client(URL), URL)) as transfer:
             download = transfer._download
             transfer._download = SimpleNamespace(
                 is_at_hand=True,

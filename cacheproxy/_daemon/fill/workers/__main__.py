@@ -11,14 +11,14 @@ from contextlib import closing, suppress
 import uvloop
 from msgspec.structs import replace
 
+from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.collector import calm_the_collector
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.fill.checksums import Checksum, Digest
 from cacheproxy._daemon.fill.memory import MemoryBudget, Urgency
 from cacheproxy._daemon.fill.workers import messages
 from cacheproxy._daemon.fill.workers.messages import Instruction, Order, Outcome, Report
-from cacheproxy._daemon.origin.client import Requests
-from cacheproxy._daemon.origin.registry import open_origins
+from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.origin.transfer import Transfer
 from cacheproxy._daemon.settings import ServiceSettings
 from cacheproxy._daemon.store.files import BlockFiles, StoredFile
@@ -42,8 +42,7 @@ class Worker:
         self.tasks = Tasks()
         self._daemon = daemon
         self._counters = Counters()
-        origins = open_origins(settings.origin)
-        self._requests = Requests(settings, self._counters, origins, self.tasks)
+        self._origins = Origins(settings, self._counters, self.tasks)
         # For objects that outgrow their order's room, until the daemon has them.
         self._memory = MemoryBudget(settings.fill_memory_bytes)
         self._unsent_bytes = 0
@@ -79,7 +78,8 @@ class Worker:
 
     async def _fetch(self, order: Order) -> Outcome:
         asked_at = time.monotonic()
-        with closing(await Transfer.begin(self._requests, parse_url(order.url))) as transfer:
+        url = AllowedUrl(parse_url(order.url))
+        with closing(await Transfer.begin(self._origins.client(url), url)) as transfer:
             info, latency_s = transfer.info, time.monotonic() - asked_at
             if info.size > BLOCK_BYTES:
                 return Outcome(order.file_id)

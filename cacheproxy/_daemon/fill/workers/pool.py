@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from cacheproxy._daemon.fill.memory import MemoryBudget
 from cacheproxy._daemon.fill.workers import messages
 from cacheproxy._daemon.fill.workers.messages import Instruction, Order, Outcome, Report
-from cacheproxy._daemon.origin.client import Requests
+from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.settings import ServiceSettings
 from cacheproxy._daemon.store.files import StoredFile
 from cacheproxy._daemon.store.volume import Volume
@@ -51,13 +51,13 @@ class _Worker(Generic[Ticket]):
 
 class Workers(Generic[Ticket]):
     def __init__(
-        self, requests: Requests, volume: Volume, on_outcome: Callable[[Ticket, Outcome], None]
+        self, origins: Origins, volume: Volume, on_outcome: Callable[[Ticket, Outcome], None]
     ) -> None:
         """``on_outcome`` is called once for each order, and then owns the file that it names."""
-        chosen = requests.settings.fill_workers
+        chosen = origins.settings.fill_workers
         self.count = default_count(len(os.sched_getaffinity(0))) if chosen is None else chosen
         self.ready: list[_Worker[Ticket]] = []
-        self._requests = requests
+        self._origins = origins
         self._volume = volume
         self._on_outcome = on_outcome
         self._tasks = Tasks()
@@ -151,7 +151,7 @@ class Workers(Generic[Ticket]):
 
     def _worker_settings(self) -> ServiceSettings:
         """Prefetch's share of the memory covers the orders' room. The workers split the rest."""
-        settings = self._requests.settings
+        settings = self._origins.settings
         memory = MemoryBudget(settings.fill_memory_bytes)
         rest_bytes = memory.limit_bytes - memory.background_bytes
         return replace(settings, fill_memory_bytes=rest_bytes // self.count)
@@ -160,7 +160,7 @@ class Workers(Generic[Ticket]):
         if not worker.heard_at:
             self.ready.append(worker)
         worker.heard_at = time.monotonic()
-        self._requests.add_counters(report.counters)
+        self._origins.add_counters(report.counters)
         for outcome in report.outcomes:
             self._conclude(worker, outcome)
 

@@ -56,7 +56,7 @@ async def compose(service: CacheService, request: GcsRequest, url: ObjectUrl) ->
         raise InvalidRequestError(f"a compose of {count} objects: name 1 to {MAX_SOURCES}")
     sources = [make_url("gs", url.bucket, source.name) for source in composition.source_objects]
     for source in sources:
-        service.access.check_read(source)
+        service.allow(source)
     composition.destination = placed(composition.destination or {}, url)
     fields = msgspec.to_builtins(composition)
     changed = [url, *sources] if composition.delete_source_objects else [url]
@@ -77,7 +77,7 @@ async def copy(
     """``verb`` is rewriteTo, copyTo or moveTo."""
     terms = Terms(request.parameters(*_COPY_PARAMETERS), request.headers(_COPY_KEYS))
     service.writes.check(url)
-    service.access.check_read(source)
+    service.allow(source)
     # Any field at all would replace the source's metadata.
     fields = {n: v for n, v in placed(fields, url).items() if n not in ("bucket", "name")}
     target, changed = object_path(url).removeprefix("/storage/v1"), [url]

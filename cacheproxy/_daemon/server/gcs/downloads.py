@@ -96,9 +96,8 @@ class Downloads:
     ) -> web.StreamResponse:
         """For a customer's key, and for a generation that is not the live one."""
         service, lines = self._service, "X-Cache: bypass\r\n"
-        service.access.check_read(url)
         origin = gcs_origin(service, wanted)
-        info = await service.requests.ask(url, "stat", lambda _: origin.stat(url.bucket, url.key))
+        info = await service.forward(url, "read", lambda _: origin.stat(url.bucket, url.key))
         conditions = _check(http, wanted, info)
         unzip = _needs_unzipping(info) and not _accepts_gzip(http)
         byte_range, part = parse_range(http.headers.get(hdrs.RANGE, "")), None
@@ -113,8 +112,8 @@ class Downloads:
             return await reply.finish()
         start, end = part or (0, None)
         get = partial(origin.get, url.bucket, url.key, start=start, end=end, version=info.version)
-        with closing(await service.requests.download(url, lambda _: get())) as download:
-            source = partial(service.requests.progress, download.read)
+        with closing(await service.forward_download(url, lambda _: get())) as download:
+            source = partial(service.forward_piece, download.read)
             return await _send(reply, _unzipped(source) if unzip else _stored(source))
 
 

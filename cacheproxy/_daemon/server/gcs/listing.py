@@ -44,9 +44,8 @@ async def _selective_page(
     service: CacheService, root: str, prefix: ObjectUrl, query: Mapping[str, str]
 ) -> Document:
     """A listing that only GCS has. Each of its options stays within the prefix."""
-    service.access.check_list(prefix)
     asked_at = service.clock()
-    page = await look_up(service, f"{bucket_path(prefix)}/o", prefix, query)
+    page = await look_up(service, f"{bucket_path(prefix)}/o", prefix, "list", query)
     items, live = [], []
     for resource in page.get("items") or ():
         info = info_in(resource, prefix)

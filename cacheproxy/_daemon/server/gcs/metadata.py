@@ -27,8 +27,7 @@ async def answer_object(service: CacheService, request: GcsRequest, url: ObjectU
         except (OtherGenerationError, NotFoundError):
             if not wanted.selection:
                 raise
-    service.access.check_read(url)
-    resource = await look_up(service, object_path(url), url, {}, wanted)
+    resource = await look_up(service, object_path(url), url, "read", {}, wanted)
     info = info_in(resource, url)
     conditions.check(info)
     return _response(relinked(request.root, url, resource), info, conditions)
@@ -38,9 +37,8 @@ async def answer_bucket(
     service: CacheService, request: GcsRequest, bucket: ObjectUrl
 ) -> web.Response:
     request.parameters()
-    service.access.check_bucket(bucket)
     path = bucket_path(bucket)
-    resource = await look_up(service, path, bucket, {"projection": "noAcl"})
+    resource = await look_up(service, path, bucket, "bucket", {"projection": "noAcl"})
     return json_response({**resource, "selfLink": request.root + path})
 
 

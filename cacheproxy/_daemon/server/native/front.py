@@ -194,8 +194,7 @@ class NativeFront:
 
     async def _expected(self, request: web.BaseRequest) -> dict[str, bool]:
         url, service = parse_url(query_of(request, "url").get("url", "")), self._context.service
-        service.access.check_read(url)
-        return {"expected": service.jobs.expects(str(url))}
+        return {"expected": service.jobs.expects(str(service.allow(url)))}
 
     async def _close_job(self, request: web.BaseRequest, name: str) -> web.Response:
         self._context.service.jobs.close_job(name)

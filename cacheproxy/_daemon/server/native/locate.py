@@ -96,7 +96,7 @@ class Locator:
 
     async def answer_for_blocks(self, request: web.BaseRequest) -> web.StreamResponse:
         asked = await self._read_request(request, *_BLOCKS)
-        url, job = parse_url(asked.url), checked_job(asked.job)
+        url, job = self._service.allow(parse_url(asked.url)), checked_job(asked.job)
         blocks, arrived_at = self._service.direct_blocks, self._service.clock()
         if asked.report is not None:
             report = Report(asked.report.id, asked.report.read)

@@ -70,19 +70,18 @@ class S3Front:
 
     async def _head_bucket(self, request: S3Request) -> web.StreamResponse:
         url, headers = request.url, self._admit_to_bucket(request)
-        region = await self._service.requests.ask(
-            url, "stat", lambda origin: as_s3(origin).head_bucket(url, headers)
+        region = await self._service.forward(
+            url, "bucket", lambda origin: as_s3(origin).head_bucket(url, headers)
         )
         return web.Response(headers={"x-amz-bucket-region": region} if region else None)
 
     async def _location(self, request: S3Request) -> web.StreamResponse:
         url, headers = request.url, self._admit_to_bucket(request, "location")
-        region = await self._service.requests.ask(
-            url, "stat", lambda origin: as_s3(origin).bucket_location(url, headers)
+        region = await self._service.forward(
+            url, "bucket", lambda origin: as_s3(origin).bucket_location(url, headers)
         )
         return xml_response("LocationConstraint", as_text(region))
 
     def _admit_to_bucket(self, request: S3Request, *parameters: str) -> dict[str, str]:
         request.allow(parameters, (EXPECTED_OWNER,))
-        self._service.access.check_bucket(request.url)
         return request.headers((EXPECTED_OWNER,))

@@ -94,15 +94,14 @@ class Reads:
             closing(await self._ask(request, request.http.method)) as answer,
             _reply(request, answer, "X-Cache: bypass\r\n") as reply,
         ):
-            while piece := await self._service.requests.progress(answer.read):
+            while piece := await self._service.forward_piece(answer.read):
                 reply.add(piece)
                 await reply.flush()
             return await reply.finish()
 
     async def _ask(self, request: S3Request, method: str) -> PassedAnswer:
         url, headers, service = request.url, request.headers(_PASSED), self._service
-        service.access.check_read(url)
-        return await service.requests.download(
+        return await service.forward_download(
             url, lambda origin: as_s3(origin).pass_read(method, url, headers, request.query)
         )
 

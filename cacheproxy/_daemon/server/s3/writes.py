@@ -32,9 +32,9 @@ _OF_PART = ("uploadId", "partNumber")
 
 class Writes:
     def __init__(self, context: Context) -> None:
-        self._access = context.service.access
+        self._allow = context.service.allow
         self._writes = context.service.writes
-        self._writer = as_s3(context.service.origins["s3"]).writer
+        self._writer = as_s3(context.service.origin("s3")).writer
         self._bodies = context.bodies
 
     async def put(self, request: S3Request) -> web.StreamResponse:
@@ -52,7 +52,7 @@ class Writes:
 
     async def copy(self, request: S3Request) -> web.StreamResponse:
         headers = self._admit(request, arguments.COPY)
-        self._access.check_read(arguments.take_source(headers))
+        self._allow(arguments.take_source(headers))
         invite_body(request.http)
 
         async def work(on_wait: OnWait) -> Result:
@@ -121,7 +121,7 @@ class Writes:
     async def copy_part(self, request: S3Request) -> web.StreamResponse:
         headers = self._admit(request, arguments.COPY_PART, *_OF_PART)
         arguments.part_number(request.query.get("partNumber", ""))
-        self._access.check_read(arguments.take_source(headers))
+        self._allow(arguments.take_source(headers))
         invite_body(request.http)
         return await answer_slowly(
             request.http, lambda wait: self._ask(request, headers, "CopyPartResult", on_wait=wait)
