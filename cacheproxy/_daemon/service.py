@@ -166,6 +166,10 @@ class CacheService:
         await self.cache.settle()
         return objects, size
 
+    async def settle(self) -> None:
+        """Wait until the disk and the catalogue show what the index does."""
+        await self.cache.settle()
+
     def forget(self, url: str) -> None:
         """The object may have changed: nothing known of it, or under way for it, holds."""
         self._listings.forget(url)

@@ -148,7 +148,7 @@ class Sessions:
         else:
             # An earlier request finished it, or the session is for another object than it says.
             self._service.forget(str(_object_of(result, url)))
-            await self._service.cache.settle()
+            await self._service.settle()
         return result
 
     def _remember(self, url: ObjectUrl, upload_id: str, checksums: Checksums) -> None:

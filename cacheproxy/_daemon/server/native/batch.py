@@ -147,7 +147,8 @@ class _Window:
             raise
         # A range costs the blocks that it touches.
         size = min(read.info.size, len(blocks_between(read.start, read.end)) * BLOCK_BYTES)
-        fitting = int(_WINDOW_SHARE * self._batches.service.memory.limit_bytes) // max(1, size)
+        memory_bytes = self._batches.service.settings.fill_memory_bytes
+        fitting = int(_WINDOW_SHARE * memory_bytes) // max(1, size)
         self._width = max(_MIN_WINDOW_OBJECTS, min(_WINDOW_OBJECTS, fitting))
         if read.result in ("miss", "waited"):
             self._widen(index)
