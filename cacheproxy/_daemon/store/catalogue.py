@@ -5,8 +5,9 @@ dropped rather than believed.
 """
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 from zlib import crc32
@@ -32,18 +33,11 @@ FAILURES = (
 
 _SUMMARY_KEY = b"!summary"
 _RECENCY_KEY = b"!recency %d"
-_DELETE = "DELETE FROM Cache WHERE key = ? AND raw = 1"
-_STORE = f"""INSERT INTO Cache (key, value, raw, mode) VALUES (?, ?, 1, {MODE_RAW})
-    ON CONFLICT (key, raw) DO UPDATE
-    SET value = excluded.value, mode = excluded.mode, expire_time = NULL"""
-_OLDER_ROWS = f"""SELECT rowid, key, CASE mode WHEN {MODE_RAW} THEN value END FROM Cache
-    WHERE rowid < ? AND +raw = 1 AND typeof(key) = 'blob' ORDER BY rowid DESC LIMIT ?"""
-_ROWS_BETWEEN = f"""SELECT key, CASE mode WHEN {MODE_RAW} THEN value END FROM Cache
-    WHERE key >= ? AND key < ? AND +raw = 1 ORDER BY key LIMIT ?"""
 _PAGE_BYTES = 4096
 _PAGES_A_ROW_MAY_TOUCH = 4
 
-_ROWS_A_QUERY = 256
+_ROWS_A_QUERY = 128
+_KEYS_A_STEP = 128
 
 pack_info = msgpack.Encoder().encode
 unpack_info = msgpack.Decoder(ObjectInfo).decode
@@ -54,6 +48,8 @@ class Row(Struct, array_like=True, gc=False):
     checked_at: float
     # The index and file id of each block.
     files: list[tuple[int, int]]
+    # The index of a block, an algorithm of the origin's, and the block's CRC by it.
+    crcs: list[tuple[int, str, int]] = []
 
 
 class Summary(Struct, array_like=True):
@@ -129,32 +125,27 @@ class Catalogue:
 
     def rows(self) -> Iterator[tuple[bytes, Row | None]]:
         """Every row, the newest first. None stands for a damaged one."""
-        before = 2**63 - 1
-        # diskcache's iterator gives keys alone, and a `get` for each is much slower.
-        while page := self._cache._con.execute(_OLDER_ROWS, (before, _ROWS_A_QUERY)).fetchall():
-            before = page[-1][0]
-            for _, key, sealed in page:
-                if not key.startswith(b"!"):
-                    yield key, _unsealed(key, sealed, _decode_row)
+        yield from self._rows_of(reversed(self._cache))
 
     def rows_under(self, prefix: bytes) -> Iterator[tuple[bytes, Row | None]]:
-        """The same for the keys that start with ``prefix``, without a look at any other."""
-        # No UTF-8 text has this byte.
-        stop = prefix + b"\xff"
-        bounds = prefix, stop, _ROWS_A_QUERY
-        while page := self._cache._con.execute(_ROWS_BETWEEN, bounds).fetchall():
-            bounds = page[-1][0] + b"\0", stop, _ROWS_A_QUERY
-            for key, sealed in page:
-                yield key, _unsealed(key, sealed, _decode_row)
+        """The same for the keys that start with ``prefix``, and for one in every few others.
 
-    def write(self, rows: Sequence[tuple[bytes, Row | None]]) -> bool:
+        diskcache cannot seek, and ``iterkeys`` takes quadratic time. So this looks at every key,
+        and the other rows keep each step short even if no key matches.
+        """
+        keys = enumerate(reversed(self._cache), 1)
+        yield from self._rows_of(
+            key for at, key in keys if key.startswith(prefix) or not at % _KEYS_A_STEP
+        )
+
+    def write(self, rows: Iterable[tuple[bytes, Row | None]]) -> bool:
         """Store rows, or with None delete them, in one transaction."""
-        stored = [(key, _sealed(key, row)) for key, row in rows if row is not None]
         with self._cache.transact():
-            # diskcache has no call for many rows, and its `set` costs four times this.
-            connection = self._cache._con
-            connection.executemany(_DELETE, [(key,) for key, row in rows if row is None])
-            connection.executemany(_STORE, stored)
+            for key, row in rows:
+                if row is None:
+                    self._cache.delete(key)
+                else:
+                    self._set(key, row)
         return True
 
     def take_summary(self) -> Summary | None:
@@ -173,6 +164,13 @@ class Catalogue:
 
     def put_recency(self, chunk: int, blocks: list[tuple[str, int]]) -> None:
         self._set(_RECENCY_KEY % chunk, blocks)
+
+    def _rows_of(self, keys: Iterator[bytes]) -> Iterator[tuple[bytes, Row | None]]:
+        while page := list(islice(keys, _ROWS_A_QUERY)):
+            # Outside a transaction, each `get` would lock and unlock the file.
+            with self._cache.transact():
+                rows = [(key, self.get(key)) for key in page if key and not key.startswith(b"!")]
+            yield from rows
 
     def _set(self, key: bytes, value: object) -> None:
         self._cache.set(key, _sealed(key, value))

@@ -43,7 +43,8 @@ def test_what_is_written_is_format_1(bucket, daemon):
     daemon.settle()
     daemon.stop()
     with diskcache.Cache(daemon.cache_dir / "catalogue-v1") as catalogue:
-        info, _, [(index, file_id)] = msgpack.decode(catalogue[key_of(bucket)][4:])
+        # A reader passes over the fields that were added after its time.
+        info, _, [(index, file_id)], *_ = msgpack.decode(catalogue[key_of(bucket)][4:])
     assert (msgpack.decode(info), index) == (INFO, 0)
     path = daemon.cache_dir / f"blocks-v1/{file_id & 0xFF:02x}/{file_id:016x}.blk"
     assert path.read_bytes() == block_of(file_id)
