@@ -27,8 +27,7 @@ from cacheproxy._daemon.server.guards import CheckToken, Gate, Guards
 from cacheproxy._daemon.server.history import History
 from cacheproxy._daemon.server.hosts import Hosts
 from cacheproxy._daemon.server.listener import Front, Listener
-from cacheproxy._daemon.server.monitor import MonitorFront
-from cacheproxy._daemon.server.native.front import NativeFront
+from cacheproxy._daemon.server.native.front import MonitorFront, NativeFront
 from cacheproxy._daemon.server.s3.front import S3Front
 from cacheproxy._daemon.server.signatures import check_bearer, check_signature
 from cacheproxy._daemon.service import CacheService

@@ -16,9 +16,9 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.server.conditions import Conditions
 from cacheproxy._daemon.server.native.documents import Document, check_entries
-from cacheproxy._daemon.server.native.manifests import POST
+from cacheproxy._daemon.server.native.manifests import Post
 from cacheproxy._daemon.server.s3.chunks import ChunkDecoder
-from cacheproxy._daemon.server.s3.documents import S3Error
+from cacheproxy._daemon.server.statuses import NotModifiedError, S3Error
 from cacheproxy._daemon.store.files import BlockFiles, DamagedBlockError, StoredFile
 from cacheproxy._manifests import parse_manifest
 from cacheproxy._protocol import blockfile, globs
@@ -92,9 +92,8 @@ def conditions(data: bytes) -> None:
     info = ObjectInfo(10, '"a"', '"a"', 1e9)
     for name in ("Match", "None-Match", "Modified-Since", "Unmodified-Since", "Range"):
         parsed = Conditions.of(CIMultiDictProxy(CIMultiDict({f"If-{name}": _text(data)})))
-        with suppress(PreconditionFailedError):
+        with suppress(PreconditionFailedError, NotModifiedError):
             parsed.check(info)
-        parsed.not_modified(info)
         parsed.allow_range(info)
 
 
@@ -115,7 +114,7 @@ def patterns(data: bytes) -> None:
 )
 def manifest_requests(data: bytes) -> None:
     """However it is sliced, a body is refused or means what the standard library reads."""
-    document, entries = Document(POST), []
+    document, entries = Document(Post), []
     try:
         for piece in _slices(data):
             if run := document.feed(piece):

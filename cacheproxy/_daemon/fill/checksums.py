@@ -65,6 +65,17 @@ class Digest:
             return self.crcs[algorithm].to_bytes(_CRCS[algorithm].width_bytes)
         return self._hashes[algorithm].digest() if algorithm in self._hashes else None
 
+    def in_base64(self) -> dict[str, str]:
+        """Every checksum as headers give it, by algorithm."""
+        names = (*self.crcs, *self._hashes)
+        return {name: base64.b64encode(self.value(name) or b"").decode() for name in names}
+
+    def copy(self) -> "Digest":
+        twin = Digest(())
+        twin.crcs = dict(self.crcs)
+        twin._hashes = {name: running.copy() for name, running in self._hashes.items()}
+        return twin
+
 
 def combined(algorithm: str, parts: Iterable[tuple[int, int]]) -> bytes:
     """The CRC of parts in a row, each given by its own CRC and its length."""

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Self
 
 from aiohttp import HttpVersion11, hdrs, web
 from aiohttp.http import HttpProcessingError
@@ -95,23 +94,22 @@ class BodyBudget:
         return True
 
 
-class Body:
+class Body(ExitStack):
     """A request's body in short slices. It counts against the budget until the context ends."""
 
     def __init__(
         self, request: web.BaseRequest, budget: BodyBudget, limit_bytes: int, cure: str
     ) -> None:
+        super().__init__()
         self._request = request
         self._budget = budget
         self._limit_bytes = limit_bytes
         self._cure = cure
-        self._claims = ExitStack()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._claims.close()
+    async def read(self) -> bytes:
+        """All of it, for a caller that decodes it at once."""
+        with self:
+            return b"".join([data async for data in self])
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         request = self._request
@@ -126,7 +124,7 @@ class Body:
             self._check_length(received)
             if received > _UNCOUNTED_BYTES:
                 most_bytes = request.content_length or self._limit_bytes
-                claim = claim or self._claims.enter_context(self._budget.claim(most_bytes))
+                claim = claim or self.enter_context(self._budget.claim(most_bytes))
                 await self._budget.grow(claim, received)
             yield data
             if request.content.at_eof():

@@ -1,7 +1,7 @@
 """Conditional requests, in the order of RFC 9110, section 13.2.2. No I/O."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from multidict import CIMultiDictProxy
 
 from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.server.statuses import NotModifiedError
 from cacheproxy._protocol.errors import PreconditionFailedError
 from cacheproxy._protocol.urls import shown
 
@@ -30,8 +31,8 @@ class Conditions(NamedTuple):
     @classmethod
     def of(cls, headers: CIMultiDictProxy[str], own: Check | None = None) -> "Conditions":
         return cls(
-            _joined(headers.getall("If-Match", ())),
-            _joined(headers.getall("If-None-Match", ())),
+            ",".join(headers.getall("If-Match", ())) or None,
+            ",".join(headers.getall("If-None-Match", ())) or None,
             _seconds(headers.get("If-Modified-Since")),
             _seconds(headers.get("If-Unmodified-Since")),
             headers.get("If-Range"),
@@ -52,14 +53,11 @@ class Conditions(NamedTuple):
             raise PreconditionFailedError(
                 "the object was modified after If-Unmodified-Since: read it again from the start"
             )
-
-    def not_modified(self, info: ObjectInfo) -> bool:
-        """Whether the client has this version already."""
         if self.none_match is not None:
-            return _lists(self.none_match, info.etag, strong=False)
-        if self.modified_since is None or not info.modified_at:
-            return False
-        return int(info.modified_at) <= self.modified_since
+            if _lists(self.none_match, info.etag, strong=False):
+                raise NotModifiedError(info)
+        elif self.modified_since is not None and 0 < int(info.modified_at) <= self.modified_since:
+            raise NotModifiedError(info)
 
     def allow_range(self, info: ObjectInfo) -> bool:
         """False if the client holds part of another version, and so needs the whole."""
@@ -68,10 +66,6 @@ class Conditions(NamedTuple):
         if self.if_range == info.etag:
             return not self.if_range.startswith("W/")
         return bool(info.modified_at) and _seconds(self.if_range) == int(info.modified_at)
-
-
-def _joined(values: Iterable[str]) -> str | None:
-    return ",".join(values) or None
 
 
 def _lists(header: str, etag: str, *, strong: bool) -> bool:

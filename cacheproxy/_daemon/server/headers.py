@@ -3,17 +3,22 @@
 import re
 from collections.abc import Iterable
 from functools import lru_cache
+from time import gmtime, strftime
 from wsgiref.handlers import format_date_time
 
 from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._protocol import writes
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 # Controls, and the surrogates that do not stand for a raw byte.
 _NOT_TEXT = re.compile("[\x00-\x08\x0a-\x1f\x7f\ud800-\udc7f\udd00-\udfff]")
 
-# An object's content must never run as a page on the daemon's own origin.
-PAGE_GUARD_LINES = "X-Content-Type-Options: nosniff\r\nContent-Security-Policy: sandbox\r\n"
-OBJECT_LINES = "Accept-Ranges: bytes\r\n" + PAGE_GUARD_LINES
+# Neither an object's content nor a key in a message may run as a page on the daemon's own origin.
+INERT_HEADERS = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox"}
+INERT_LINES = "".join(f"{name}: {value}\r\n" for name, value in INERT_HEADERS.items())
+OBJECT_LINES = "Accept-Ranges: bytes\r\n" + INERT_LINES
+# What describes an object's content, from its lower-case name to its usual one.
+CONTENT_HEADERS = {name: name.title() for name in (*writes.CONTENT_HEADERS, "expires")}
 
 
 def header_lines(headers: Iterable[tuple[str, str]]) -> str:
@@ -36,6 +41,11 @@ def version_lines(info: ObjectInfo) -> str:
 @lru_cache(maxsize=4096)
 def http_date(seconds: int) -> str:
     return format_date_time(seconds)
+
+
+@lru_cache(maxsize=1024)
+def iso_date(seconds: int) -> str:
+    return strftime("%Y-%m-%dT%H:%M:%S.000Z", gmtime(seconds))
 
 
 def _as_text(value: str) -> str:

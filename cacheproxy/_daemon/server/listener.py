@@ -13,6 +13,7 @@ from aiohttp import web
 
 from cacheproxy._daemon.server.connections import Connections
 from cacheproxy._daemon.server.guards import Gate
+from cacheproxy._daemon.server.headers import INERT_HEADERS
 from cacheproxy._daemon.server.shortcut import Shortcut
 from cacheproxy._daemon.tasks import is_out_of_memory, shareable
 from cacheproxy._protocol.errors import (
@@ -29,8 +30,6 @@ BACKLOG = 65_535
 _HANDLER_EXIT_S = 5.0
 # A connection joins the budget only after its handshake.
 _HANDSHAKE_S = 10.0
-# Keys and messages in an answer must never run as a page. Objects get these in ``headers``.
-INERT_HEADERS = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox"}
 
 
 class Front(Protocol):

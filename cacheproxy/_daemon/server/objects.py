@@ -9,6 +9,7 @@ from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.server.conditions import Check, Conditions
 from cacheproxy._daemon.server.headers import version_lines
 from cacheproxy._daemon.server.reply import Reply, head_of, next_piece
+from cacheproxy._daemon.server.statuses import NotModifiedError
 from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol.errors import (
     ObjectChangedError,
@@ -83,6 +84,9 @@ class Objects:
                 if request.method == "HEAD":
                     return await self._head(request, url, conditions, byte_range, fresh)
                 return await self._get(request, url, conditions, byte_range, fresh, job)
+            except NotModifiedError as same:
+                lines = version_lines(same.info) + self._describe(same.info, True)
+                return await Reply(request, 304, lines, 0).finish()
             except PreconditionFailedError:
                 # The client may know of a newer version than we do.
                 if fresh:
@@ -110,16 +114,12 @@ class Objects:
             # Conditions come before the range.
             info = await self._service.stat(url)
             conditions.check(info)
-            if conditions.not_modified(info):
-                return await self._not_modified(request, info)
             if conditions.allow_range(info):
                 raise
         else:
             with read:
                 info = read.info
                 conditions.check(info)
-                if conditions.not_modified(info):
-                    return await self._not_modified(request, info)
                 if byte_range is None or conditions.allow_range(info):
                     # Until the first piece is here, a failure can still be a proper error.
                     first = await next_piece(request, read)
@@ -144,16 +144,10 @@ class Objects:
             # A listing shows no encoding, and S3's shows no metadata either.
             info = await self._service.stat(url, complete=True)
         conditions.check(info)
-        if conditions.not_modified(info):
-            return await self._not_modified(request, info)
         part = None
         if byte_range is not None and conditions.allow_range(info):
             part = byte_range.within(info.size)
         return await self.reply(request, info, part, "").finish()
-
-    async def _not_modified(self, request: web.BaseRequest, info: ObjectInfo) -> web.StreamResponse:
-        lines = version_lines(info) + self._describe(info, True)
-        return await Reply(request, 304, lines, 0).finish()
 
     def reply(
         self, request: web.BaseRequest, info: ObjectInfo, part: tuple[int, int] | None, lines: str

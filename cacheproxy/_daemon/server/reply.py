@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager
 from http import HTTPStatus
-from types import TracebackType
 from typing import Self
 
 from aiohttp import HttpVersion11, web
@@ -98,12 +97,7 @@ class Reply:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None and not self._head:
             self._connection.wire.abort()
 

@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote_to_bytes
 from aiohttp import hdrs, web
 
 from cacheproxy._daemon.origin.s3.sigv4 import EMPTY_PAYLOAD, UNSIGNED_PAYLOAD
-from cacheproxy._daemon.server.statuses import UnauthenticatedError
+from cacheproxy._daemon.server.statuses import SignatureError, UnauthenticatedError
 
 _ALGORITHM = "AWS4-HMAC-SHA256"
 _AUTHORIZATION = re.compile(
@@ -25,12 +25,6 @@ _STAMP = re.compile(r"[0-9]{8}T[0-9]{6}Z")
 _MAX_SKEW_S = 15 * 60
 _MAX_PRESIGNED_S = 7 * 86_400
 _CURE = "sign with any access key id, and the text of the daemon's --token-file as the secret key"
-
-
-class SignatureError(UnauthenticatedError):
-    def __init__(self, message: str, s3_code: str = "AccessDenied") -> None:
-        super().__init__(message)
-        self.s3_code = s3_code
 
 
 class _Claim(NamedTuple):

@@ -10,7 +10,8 @@ from aiohttp.test_utils import make_mocked_request
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cacheproxy._daemon.server.signatures import SignatureError, check_signature
+from cacheproxy._daemon.server.signatures import check_signature
+from cacheproxy._daemon.server.statuses import SignatureError
 from tests.support.programs import require_environment
 from tests.support.tokens import TOKEN, signed
 

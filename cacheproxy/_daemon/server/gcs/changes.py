@@ -4,20 +4,20 @@ from functools import partial
 from typing import Any
 
 import msgspec
+from aiohttp import web
 
 from cacheproxy._daemon.origin.gcs.answers import Document
 from cacheproxy._daemon.origin.gcs.changes import Terms
 from cacheproxy._daemon.origin.gcs.requests import object_path
 from cacheproxy._daemon.origin.gcs.writes import MAX_SOURCES
-from cacheproxy._daemon.server.gcs.origins import gcs_origin
+from cacheproxy._daemon.server.gcs.answers import json_response
 from cacheproxy._daemon.server.gcs.requests import CONDITIONS, CUSTOMER_KEY, GcsRequest
+from cacheproxy._daemon.server.gcs.resources import relinked, resource_response
 from cacheproxy._daemon.server.gcs.uploads import placed
-from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol.errors import InvalidRequestError, NotFoundError
 from cacheproxy._protocol.urls import ObjectUrl, make_url, shown
 
 _COPY_PARAMETERS = (
-    *CONDITIONS,
     *(name.replace("if", "ifSource", 1) for name in CONDITIONS),
     *("sourceGeneration", "destinationKmsKeyName", "destinationPredefinedAcl"),
     *("rewriteToken", "maxBytesRewrittenPerCall"),
@@ -42,10 +42,9 @@ class _Composition(msgspec.Struct, rename="camel", forbid_unknown_fields=True, o
     kind: str | None = None
 
 
-async def compose(service: CacheService, request: GcsRequest, url: ObjectUrl) -> Document:
-    query = request.parameters(*CONDITIONS, "destinationPredefinedAcl", "kmsKeyName")
-    terms = Terms(query, request.headers(CUSTOMER_KEY))
-    service.writes.check(url)
+async def compose(request: GcsRequest) -> web.Response:
+    url, terms = request.url, request.terms("destinationPredefinedAcl", "kmsKeyName")
+    request.service.writes.check(url)
     try:
         composition = msgspec.convert(await request.fields(), _Composition)
     except msgspec.ValidationError as error:
@@ -56,64 +55,75 @@ async def compose(service: CacheService, request: GcsRequest, url: ObjectUrl) ->
         raise InvalidRequestError(f"a compose of {count} objects: name 1 to {MAX_SOURCES}")
     sources = [make_url("gs", url.bucket, source.name) for source in composition.source_objects]
     for source in sources:
-        service.allow(source)
+        request.service.allow(source)
     composition.destination = placed(composition.destination or {}, url)
     fields = msgspec.to_builtins(composition)
     changed = [url, *sources] if composition.delete_source_objects else [url]
     try:
-        return await _send(service, "POST", f"{object_path(url)}/compose", changed, terms, fields)
+        resource = await _send(
+            request, "POST", f"{object_path(url)}/compose", changed, terms, fields
+        )
     except NotFoundError:
         raise _no_source(sources) from None
+    return resource_response(request.root, url, resource)
+
+
+async def answer_copy(verb: str, request: GcsRequest, *target: str) -> web.Response:
+    """``verb`` is rewriteTo, copyTo or moveTo. A move names no second bucket."""
+    source = request.url
+    url = make_url("gs", source.bucket, *target) if verb == "moveTo" else make_url("gs", *target)
+    answer = await copy(request, verb, source, url, await request.fields())
+    if verb != "rewriteTo":
+        return resource_response(request.root, url, answer)
+    if isinstance(answer.get("resource"), dict):
+        answer["resource"] = relinked(request.root, url, answer["resource"])
+    return json_response(answer)
 
 
 async def copy(
-    service: CacheService,
-    request: GcsRequest,
-    verb: str,
-    source: ObjectUrl,
-    url: ObjectUrl,
-    fields: Document,
+    request: GcsRequest, verb: str, source: ObjectUrl, url: ObjectUrl, fields: Document
 ) -> Document:
-    """``verb`` is rewriteTo, copyTo or moveTo."""
-    terms = Terms(request.parameters(*_COPY_PARAMETERS), request.headers(_COPY_KEYS))
-    service.writes.check(url)
-    service.allow(source)
+    terms = request.terms(*_COPY_PARAMETERS, headers=_COPY_KEYS)
+    request.service.writes.check(url)
+    request.service.allow(source)
     # Any field at all would replace the source's metadata.
     fields = {n: v for n, v in placed(fields, url).items() if n not in ("bucket", "name")}
     target, changed = object_path(url).removeprefix("/storage/v1"), [url]
     if verb == "moveTo":
         target, changed = target.removeprefix(f"/b/{url.bucket}"), [url, source]
+    path = f"{object_path(source)}/{verb}{target}"
     try:
-        path = f"{object_path(source)}/{verb}{target}"
-        return await _send(service, "POST", path, changed, terms, fields)
+        return await _send(request, "POST", path, changed, terms, fields)
     except NotFoundError:
         raise _no_source([source]) from None
 
 
-async def update(service: CacheService, request: GcsRequest, url: ObjectUrl) -> Document:
+async def update(request: GcsRequest) -> web.Response:
     """PATCH changes the fields that it gives, and PUT replaces them all."""
-    query = request.parameters(*CONDITIONS, "generation", "predefinedAcl")
-    service.writes.check(url)
-    terms, fields = Terms(query, request.headers(CUSTOMER_KEY)), placed(await request.fields(), url)
-    return await _send(service, request.http.method, object_path(url), [url], terms, fields)
+    url, terms = request.url, request.terms("generation", "predefinedAcl")
+    request.service.writes.check(url)
+    fields = placed(await request.fields(), url)
+    resource = await _send(request, request.http.method, object_path(url), [url], terms, fields)
+    return resource_response(request.root, url, resource)
 
 
-async def delete(service: CacheService, request: GcsRequest, url: ObjectUrl) -> None:
-    terms = Terms(request.parameters(*CONDITIONS, "generation"))
-    await _send(service, "DELETE", object_path(url), [url], terms, None)
+async def delete(request: GcsRequest) -> web.Response:
+    url, terms = request.url, request.terms("generation", headers=())
+    await _send(request, "DELETE", object_path(url), [url], terms, None)
+    return web.Response(status=204)
 
 
 async def _send(
-    service: CacheService,
+    request: GcsRequest,
     method: str,
     path: str,
     changed: list[ObjectUrl],
     terms: Terms,
     fields: Document | None,
 ) -> Document:
-    call = partial(gcs_origin(service).changes.call, method, path, changed[0], terms, fields)
-    async with service.writes.changing(*changed):
-        return await service.writes.send(changed[0], call, slow=method == "POST")
+    call = partial(request.origin().changes.call, method, path, changed[0], terms, fields)
+    async with request.service.writes.changing(*changed):
+        return await request.service.writes.send(changed[0], call, slow=method == "POST")
 
 
 def _no_source(sources: list[ObjectUrl]) -> NotFoundError:

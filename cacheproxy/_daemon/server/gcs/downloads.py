@@ -16,22 +16,13 @@ from aiohttp import hdrs, web
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.read.stream import Read
 from cacheproxy._daemon.server.conditions import Conditions
-from cacheproxy._daemon.server.gcs.origins import gcs_origin
-from cacheproxy._daemon.server.gcs.refusals import NotModifiedError
-from cacheproxy._daemon.server.gcs.requests import GcsRequest
+from cacheproxy._daemon.server.gcs.requests import GcsRequest, OtherGenerationError, Wanted
 from cacheproxy._daemon.server.gcs.resources import download_lines
-from cacheproxy._daemon.server.gcs.versions import OtherGenerationError, Wanted
 from cacheproxy._daemon.server.headers import version_lines
 from cacheproxy._daemon.server.objects import Objects
 from cacheproxy._daemon.server.reply import Bytes, Reply
-from cacheproxy._daemon.service import CacheService
-from cacheproxy._protocol.errors import (
-    CacheProxyError,
-    NotFoundError,
-    OriginRefusedError,
-)
+from cacheproxy._protocol.errors import CacheProxyError, NotFoundError, OriginRefusedError
 from cacheproxy._protocol.ranges import parse_range
-from cacheproxy._protocol.urls import ObjectUrl
 
 # Gives the next stored bytes, and none at the end.
 Source = Callable[[], Awaitable[Bytes]]
@@ -44,77 +35,69 @@ class _ZippedError(CacheProxyError):
     """The version at hand is stored zipped, and the client does not accept that."""
 
 
-class Downloads:
-    def __init__(self, service: CacheService) -> None:
-        self._service = service
-        self._objects = Objects(service, download_lines)
-
-    async def answer(self, request: GcsRequest, url: ObjectUrl) -> web.StreamResponse:
-        wanted = Wanted.of(request)
-        if not wanted.key_headers:
-            try:
-                return await self._live(request.http, url, wanted)
-            except (OtherGenerationError, NotFoundError):
-                transport = request.http.transport
-                if not wanted.selection or transport is None or transport.is_closing():
-                    raise
-        return await self._uncached(request.http, url, wanted)
-
-    async def _live(
-        self, http: web.BaseRequest, url: ObjectUrl, wanted: Wanted
-    ) -> web.StreamResponse:
-        if _accepts_gzip(http):
-            if not wanted.numbers and (reply := self._objects.reply_now(http, str(url), None)):
-                return await reply.finish()
-            return await self._objects.answer(http, url, None, check=wanted.check)
-
-        def check(info: ObjectInfo) -> None:
-            wanted.check(info)
-            if _needs_unzipping(info):
-                raise _ZippedError("the object was replaced by a zipped one: try again")
-
+async def download(request: GcsRequest) -> web.StreamResponse:
+    wanted, objects = request.wanted(), Objects(request.service, download_lines)
+    if not wanted.key_headers:
         try:
-            return await self._objects.answer(http, url, None, check=check)
-        except _ZippedError:
-            # A download does not tell whether the object's Cache-Control forbids unzipping.
-            info = await self._service.stat(url, complete=True)
-        if not _needs_unzipping(info):
-            return await self._objects.answer(http, url, None, check=check)
-        _check(http, wanted, info)
-        if http.method == "HEAD":
-            return await _unzipped_reply(http, info, "").finish()
-        with await self._service.open(url) as read:
-            _check(http, wanted, read.info)
-            lines, source = f"X-Cache: {read.result}\r\n", partial(_next_cached, read)
-            if _needs_unzipping(read.info):
-                return await _send(_unzipped_reply(http, read.info, lines), _unzipped(source))
-            # It was replaced just now.
-            return await _send(self._objects.reply(http, read.info, None, lines), _stored(source))
+            return await _live(request, wanted, objects)
+        except (OtherGenerationError, NotFoundError):
+            transport = request.http.transport
+            if not wanted.selection or transport is None or transport.is_closing():
+                raise
+    return await _uncached(request, wanted, objects)
 
-    async def _uncached(
-        self, http: web.BaseRequest, url: ObjectUrl, wanted: Wanted
-    ) -> web.StreamResponse:
-        """For a customer's key, and for a generation that is not the live one."""
-        service, lines = self._service, "X-Cache: bypass\r\n"
-        origin = gcs_origin(service, wanted)
-        info = await service.forward(url, "read", lambda _: origin.stat(url.bucket, url.key))
-        conditions = _check(http, wanted, info)
-        unzip = _needs_unzipping(info) and not _accepts_gzip(http)
-        byte_range, part = parse_range(http.headers.get(hdrs.RANGE, "")), None
-        if byte_range is not None and not unzip and conditions.allow_range(info):
-            part = byte_range.within(info.size)
-        reply = (
-            _unzipped_reply(http, info, lines)
-            if unzip
-            else self._objects.reply(http, info, part, lines)
-        )
-        if http.method == "HEAD":
+
+async def _live(request: GcsRequest, wanted: Wanted, objects: Objects) -> web.StreamResponse:
+    service, http, url = request.service, request.http, request.url
+    if _accepts_gzip(http):
+        if not wanted.numbers and (reply := objects.reply_now(http, str(url), None)):
             return await reply.finish()
-        start, end = part or (0, None)
-        get = partial(origin.get, url.bucket, url.key, start=start, end=end, version=info.version)
-        with closing(await service.forward_download(url, lambda _: get())) as download:
-            source = partial(service.forward_piece, download.read)
-            return await _send(reply, _unzipped(source) if unzip else _stored(source))
+        return await objects.answer(http, url, None, check=wanted.check)
+
+    def check(info: ObjectInfo) -> None:
+        wanted.check(info)
+        if _needs_unzipping(info):
+            raise _ZippedError("the object was replaced by a zipped one: try again")
+
+    try:
+        return await objects.answer(http, url, None, check=check)
+    except _ZippedError:
+        # A download does not tell whether the object's Cache-Control forbids unzipping.
+        info = await service.stat(url, complete=True)
+    if not _needs_unzipping(info):
+        return await objects.answer(http, url, None, check=check)
+    conditions = Conditions.of(http.headers, wanted.check)
+    conditions.check(info)
+    if http.method == "HEAD":
+        return await _unzipped_reply(http, info, "").finish()
+    with await service.open(url) as read:
+        conditions.check(read.info)
+        lines, source = f"X-Cache: {read.result}\r\n", partial(_next_cached, read)
+        if _needs_unzipping(read.info):
+            return await _send(_unzipped_reply(http, read.info, lines), _unzipped(source))
+        # It was replaced just now.
+        return await _send(objects.reply(http, read.info, None, lines), _stored(source))
+
+
+async def _uncached(request: GcsRequest, wanted: Wanted, objects: Objects) -> web.StreamResponse:
+    """For a customer's key, and for a generation that is not the live one."""
+    service, http, url = request.service, request.http, request.url
+    origin, lines = request.origin(wanted), "X-Cache: bypass\r\n"
+    info = await service.forward(url, "read", lambda _: origin.stat(url.bucket, url.key))
+    conditions = Conditions.of(http.headers, wanted.check)
+    conditions.check(info)
+    unzip = _needs_unzipping(info) and not _accepts_gzip(http)
+    byte_range, part = parse_range(http.headers.get(hdrs.RANGE, "")), None
+    if byte_range is not None and not unzip and conditions.allow_range(info):
+        part = byte_range.within(info.size)
+    reply = _unzipped_reply(http, info, lines) if unzip else objects.reply(http, info, part, lines)
+    if http.method == "HEAD":
+        return await reply.finish()
+    start, end = part or (0, None)
+    get = partial(origin.get, url.bucket, url.key, start=start, end=end, version=info.version)
+    with closing(await service.forward_download(url, lambda _: get())) as body:
+        source = partial(service.forward_piece, body.read)
+        return await _send(reply, _unzipped(source) if unzip else _stored(source))
 
 
 def _accepts_gzip(http: web.BaseRequest) -> bool:
@@ -125,14 +108,6 @@ def _needs_unzipping(info: ObjectInfo) -> bool:
     headers = dict(info.headers)
     is_zipped = headers.get("content-encoding", "").lower() == "gzip"
     return is_zipped and "no-transform" not in headers.get("cache-control", "").lower()
-
-
-def _check(http: web.BaseRequest, wanted: Wanted, info: ObjectInfo) -> Conditions:
-    conditions = Conditions.of(http.headers, wanted.check)
-    conditions.check(info)
-    if conditions.not_modified(info):
-        raise NotModifiedError
-    return conditions
 
 
 def _unzipped_reply(http: web.BaseRequest, info: ObjectInfo, lines: str) -> Reply:

@@ -1,64 +1,103 @@
-"""The metadata of an object and of a bucket."""
+"""The metadata of an object, of a bucket, and of the objects in a listing of the JSON API."""
 
-from aiohttp import hdrs, web
+from collections.abc import Mapping
+from functools import partial
 
-from cacheproxy._daemon.model import ObjectInfo
+from aiohttp import web
+
+from cacheproxy._daemon.model import ListedObject, ObjectInfo
 from cacheproxy._daemon.origin.gcs.answers import Document, info_in
 from cacheproxy._daemon.origin.gcs.requests import bucket_path, object_path
 from cacheproxy._daemon.server.conditions import Conditions
-from cacheproxy._daemon.server.gcs.origins import look_up
-from cacheproxy._daemon.server.gcs.refusals import NotModifiedError
-from cacheproxy._daemon.server.gcs.requests import GcsRequest
-from cacheproxy._daemon.server.gcs.resources import json_response, relinked, resource_of
-from cacheproxy._daemon.server.gcs.versions import OtherGenerationError, Wanted
+from cacheproxy._daemon.server.gcs.answers import json_response
+from cacheproxy._daemon.server.gcs.requests import GcsRequest, OtherGenerationError
+from cacheproxy._daemon.server.gcs.resources import relinked, resource_of
 from cacheproxy._daemon.server.objects import wants_recheck
-from cacheproxy._daemon.service import CacheService
-from cacheproxy._protocol.errors import NotFoundError, PreconditionFailedError
-from cacheproxy._protocol.urls import ObjectUrl
+from cacheproxy._daemon.server.requests import whole_number
+from cacheproxy._protocol.errors import InvalidRequestError, NotFoundError, PreconditionFailedError
+from cacheproxy._protocol.urls import ObjectUrl, make_url, shown
+
+_PAGE_KEYS = 1000
+_PLAIN = ("prefix", "delimiter", "pageToken", "maxResults")
+_FILTERS = ("startOffset", "endOffset", "matchGlob")
+_SWITCHES = ("versions", "includeTrailingDelimiter", "includeFoldersAsPrefixes")
 
 
-async def answer_object(service: CacheService, request: GcsRequest, url: ObjectUrl) -> web.Response:
-    wanted = Wanted.of(request)
+async def answer_object(request: GcsRequest) -> web.Response:
+    url, wanted = request.url, request.wanted()
     conditions = Conditions.of(request.http.headers, wanted.check)
     if not wanted.key_headers:
         try:
-            info = await _live(service, url, conditions, wants_recheck(request.http.headers))
-            return _response(resource_of(request.root, url, info), info, conditions)
+            info = await _live(request, conditions, wants_recheck(request.http.headers))
+            return json_response(resource_of(request.root, url, info), {"ETag": info.etag})
         except (OtherGenerationError, NotFoundError):
             if not wanted.selection:
                 raise
-    resource = await look_up(service, object_path(url), url, "read", {}, wanted)
+    look_up = partial(request.origin(wanted).look_up, object_path(url), url, {})
+    resource = await request.service.forward(url, "read", lambda _: look_up())
     info = info_in(resource, url)
     conditions.check(info)
-    return _response(relinked(request.root, url, resource), info, conditions)
+    return json_response(relinked(request.root, url, resource), {"ETag": info.etag})
 
 
-async def answer_bucket(
-    service: CacheService, request: GcsRequest, bucket: ObjectUrl
-) -> web.Response:
+async def answer_bucket(request: GcsRequest) -> web.Response:
     request.parameters()
-    path = bucket_path(bucket)
-    resource = await look_up(service, path, bucket, "bucket", {"projection": "noAcl"})
+    path = bucket_path(request.url)
+    look_up = partial(request.origin().look_up, path, request.url, {"projection": "noAcl"})
+    resource = await request.service.forward(request.url, "bucket", lambda _: look_up())
     return json_response({**resource, "selfLink": request.root + path})
 
 
-async def _live(
-    service: CacheService, url: ObjectUrl, conditions: Conditions, fresh: bool
-) -> ObjectInfo:
-    info = await service.stat(url, fresh=fresh, complete=True)
+async def answer_listing(request: GcsRequest) -> web.Response:
+    query = request.parameters(*_PLAIN, *_FILTERS, *_SWITCHES)
+    prefix = make_url("gs", request.url.bucket, query.get("prefix", ""))
+    asked = whole_number(query.get("maxResults", "0"), "maxResults")
+    limit = min(asked or _PAGE_KEYS, _PAGE_KEYS)
+    if any(name in query for name in _FILTERS) or any(_is_set(query, name) for name in _SWITCHES):
+        query |= {"prefix": prefix.key, "maxResults": str(limit)}
+        fields = await _selective_page(request, prefix, query)
+    else:
+        page = await request.service.list_page(
+            prefix, delimiter=query.get("delimiter", ""), token=query.get("pageToken"), limit=limit
+        )
+        root = request.root
+        items = [resource_of(root, prefix._replace(key=it.key), it.info) for it in page.objects]
+        fields = {"nextPageToken": page.next_token, "prefixes": page.prefixes, "items": items}
+    return json_response({"kind": "storage#objects", **{n: v for n, v in fields.items() if v}})
+
+
+async def _selective_page(
+    request: GcsRequest, prefix: ObjectUrl, query: Mapping[str, str]
+) -> Document:
+    """A listing that only GCS has. Each of its options stays within the prefix."""
+    asked_at = request.service.clock()
+    look_up = partial(request.origin().look_up, f"{bucket_path(prefix)}/o", prefix, query)
+    page = await request.service.forward(prefix, "list", lambda _: look_up())
+    items, live = [], []
+    for resource in page.get("items") or ():
+        info = info_in(resource, prefix)
+        items.append(relinked(request.root, prefix._replace(key=resource["name"]), resource))
+        # Some emulators give a live object the time of year 1.
+        if (resource.get("timeDeleted") or "0001").startswith("0001"):
+            live.append(ListedObject(resource["name"], info))
+    await request.service.learn_listed(prefix, live, asked_at)
+    return {**page, "items": items}
+
+
+async def _live(request: GcsRequest, conditions: Conditions, fresh: bool) -> ObjectInfo:
+    info = await request.service.stat(request.url, fresh=fresh, complete=True)
     try:
         conditions.check(info)
     except PreconditionFailedError:
         if fresh:
             raise
         # The client may know of a newer version than we do.
-        return await _live(service, url, conditions, True)
+        return await _live(request, conditions, True)
     return info
 
 
-def _response(resource: Document, info: ObjectInfo, conditions: Conditions) -> web.Response:
-    if conditions.not_modified(info):
-        raise NotModifiedError
-    response = json_response(resource)
-    response.headers[hdrs.ETAG] = info.etag
-    return response
+def _is_set(parameters: Mapping[str, str], name: str) -> bool:
+    value = parameters.get(name, "false").lower()
+    if value not in ("true", "false", "1", "0"):
+        raise InvalidRequestError(f"{name} is {shown(value, 40)}: use true or false")
+    return value in ("true", "1")

@@ -1,19 +1,18 @@
-"""What a GCS request names and asks for. No I/O.
+"""What a GCS request names and asks for, and the origin as that request selects it."""
 
-Each operation lists the parameters that it knows, and any other is refused: to drop it would
-change the request's meaning, and to pass it on would lend the daemon's token to it unchecked.
-"""
-
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple, cast
 
 import msgspec
-from aiohttp import web
 
+from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.gcs.answers import KEY_HASH, Document
-from cacheproxy._daemon.server.bodies import Body, BodyBudget
-from cacheproxy._daemon.server.s3.documents import not_implemented
-from cacheproxy._protocol.errors import InvalidRequestError
+from cacheproxy._daemon.origin.gcs.changes import Terms
+from cacheproxy._daemon.origin.gcs.origin import GcsOrigin
+from cacheproxy._daemon.server.bodies import Body
+from cacheproxy._daemon.server.requests import StoreRequest, whole_number
+from cacheproxy._daemon.server.statuses import NotModifiedError, not_implemented
+from cacheproxy._protocol.errors import InvalidRequestError, PreconditionFailedError
 from cacheproxy._protocol.urls import shown
 
 # GCS allows 8 KiB of custom metadata, and a compose names at most 32 objects.
@@ -25,12 +24,6 @@ CONDITIONS = (
     "ifMetagenerationMatch",
     "ifMetagenerationNotMatch",
 )
-# The starts of the headers and parameters about the client's own signature or software.
-FOR_US = (
-    *("x-goog-algorithm", "x-goog-api-", "x-goog-content-sha256", "x-goog-credential"),
-    *("x-goog-date", "x-goog-expires", "x-goog-gcs-idempotency-token", "x-goog-project-id"),
-    *("x-goog-signature", "x-goog-signedheaders", "x-goog-user-project"),
-)
 # With the right to write, a client does not get the right to publish.
 _ACLS = ("predefinedAcl", "destinationPredefinedAcl")
 _PRIVATE_ACLS = ("", "private", "projectPrivate", "bucketOwnerRead", "bucketOwnerFullControl")
@@ -40,42 +33,74 @@ _IGNORED = frozenset(
 )
 
 
-class GcsRequest(NamedTuple):
-    """A request in the terms of the JSON API, into which one of the XML API is translated."""
+class OtherGenerationError(PreconditionFailedError):
+    """The request names a generation that is not the live one, which only the origin can have."""
 
-    http: web.BaseRequest
-    query: Mapping[str, str]
-    bodies: BodyBudget
+
+class Wanted(NamedTuple):
+    """Which generation a read wants, and on what conditions."""
+
+    # The generation and the conditions, by their parameters' names.
+    numbers: dict[str, str]
+    key_headers: dict[str, str]
 
     @property
-    def root(self) -> str:
-        """The daemon's URL as this client knows it, for the links that lead back here."""
-        return f"{self.http.scheme}://{self.http.host}"
+    def selection(self) -> dict[str, str]:
+        """The query that names the generation, if one is named."""
+        generation = self.numbers.get("generation", "0")
+        return {} if generation == "0" else {"generation": generation}
+
+    def check(self, info: ObjectInfo) -> None:
+        """Raise unless the request may have this version."""
+        numbers = self.numbers
+        if not numbers:
+            return
+        if self.selection.get("generation", info.version) != info.version:
+            raise OtherGenerationError(
+                f"the origin has generation {info.version} in place of {numbers['generation']}"
+            )
+        actual = {
+            "Generation": info.version,
+            "Metageneration": dict(info.headers).get("x-goog-metageneration", "1"),
+        }
+        for name, number in actual.items():
+            if (asked := numbers.get(f"if{name}Match", number)) != number:
+                raise PreconditionFailedError(
+                    f"the object's {name.lower()} is {number}, not {asked}: look it up again"
+                )
+        if any(numbers.get(f"if{name}NotMatch") == number for name, number in actual.items()):
+            raise NotModifiedError(info)
+
+
+class GcsRequest(StoreRequest):
+    """A request in the terms of the JSON API, into which one of the XML API is translated."""
 
     def parameters(self, *known: str) -> dict[str, str]:
         """Those of the known parameters that have a value. Any other refuses the request."""
-        for name in self.query:
-            if name not in known and name not in _IGNORED:
-                raise not_implemented(f"{self.http.method} with the parameter {shown(name, 60)}")
-            if name in _ACLS and self.query[name] not in _PRIVATE_ACLS:
+        self.allow(_IGNORED.union(known))
+        for name in _ACLS:
+            if self.query.get(name, "") not in _PRIVATE_ACLS:
                 raise not_implemented(f"the access list {shown(self.query[name], 60)}")
         return {name: value for name, value in self.query.items() if value and name in known}
 
-    def headers(self, names: Collection[str]) -> dict[str, str]:
-        """Those of the headers with these lower-case names that are there, fit to be sent on."""
-        given = self.http.headers
-        found = {name: ",".join(given.getall(name)) for name in names if name in given}
-        for name, value in found.items():
-            if not value.isprintable():
-                raise InvalidRequestError(
-                    f"the header {shown(name, 60)} is not printable UTF-8: encode its value"
-                )
-        return found
+    def terms(self, *known: str, headers: Collection[str] = CUSTOMER_KEY) -> Terms:
+        """Of a write, which always takes the conditions."""
+        return Terms(self.parameters(*CONDITIONS, *known), self.headers(headers))
+
+    def wanted(self) -> Wanted:
+        given = self.parameters("generation", *CONDITIONS)
+        numbers = {name: str(whole_number(text, name)) for name, text in given.items()}
+        return Wanted(numbers, self.headers(CUSTOMER_KEY))
 
     async def fields(self) -> Document:
         """The JSON object that is the body, if there is a body."""
-        with Body(self.http, self.bodies, MAX_FIELDS_BYTES, "send less metadata") as body:
-            return parse_fields(b"".join([data async for data in body]))
+        body = Body(self.http, self.bodies, MAX_FIELDS_BYTES, "send less metadata")
+        return parse_fields(await body.read())
+
+    def origin(self, wanted: Wanted | None = None) -> GcsOrigin:
+        """For what the cache cannot answer."""
+        origin = cast(GcsOrigin, self.service.origin("gs"))
+        return origin if wanted is None else origin.selecting(wanted.selection, wanted.key_headers)
 
 
 def parse_fields(text: bytes) -> Document:
@@ -85,10 +110,3 @@ def parse_fields(text: bytes) -> Document:
         raise InvalidRequestError(
             f"the metadata is not a JSON object ({shown(str(error), 80)}): send one in UTF-8"
         ) from None
-
-
-def is_set(parameters: Mapping[str, str], name: str) -> bool:
-    value = parameters.get(name, "false").lower()
-    if value not in ("true", "false", "1", "0"):
-        raise InvalidRequestError(f"{name} is {shown(value, 40)}: use true or false")
-    return value in ("true", "1")

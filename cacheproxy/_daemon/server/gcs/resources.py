@@ -3,10 +3,8 @@
 import re
 from base64 import b64decode
 from functools import lru_cache
-from time import gmtime, strftime
 from urllib.parse import unquote
 
-import msgspec
 from aiohttp import web
 
 from cacheproxy._daemon.model import ObjectInfo
@@ -19,7 +17,8 @@ from cacheproxy._daemon.origin.gcs.answers import (
 )
 from cacheproxy._daemon.origin.gcs.requests import object_path
 from cacheproxy._daemon.origin.metadata import Headers
-from cacheproxy._daemon.server.headers import header_lines
+from cacheproxy._daemon.server.gcs.answers import json_response
+from cacheproxy._daemon.server.headers import header_lines, iso_date
 from cacheproxy._protocol.urls import ObjectUrl
 
 FIELD_OF_CHECKSUM = {"crc32c": "crc32c", "md5": "md5Hash"}
@@ -27,18 +26,8 @@ FIELD_OF_CHECKSUM = {"crc32c": "crc32c", "md5": "md5Hash"}
 _ENCODED_WORD = re.compile(r"=\?UTF-8\?B\?((?:[\w+/]{4})*(?:[\w+/]{3}=|[\w+/]{2}==)?)\?=", re.ASCII)
 
 
-def json_response(document: Document, status: int = 200) -> web.Response:
-    return web.Response(
-        status=status,
-        body=msgspec.json.encode(document),
-        headers={"Cache-Control": "no-store"},
-        content_type="application/json",
-        charset="UTF-8",
-    )
-
-
 def resource_of(root: str, url: ObjectUrl, info: ObjectInfo) -> Document:
-    modified = _iso_date(int(info.modified_at))
+    modified = iso_date(int(info.modified_at))
     return {
         "kind": "storage#object",
         "id": f"{url.bucket}/{url.key}/{info.version}",
@@ -61,6 +50,10 @@ def relinked(root: str, url: ObjectUrl, resource: Document) -> Document:
     # A client would send it back with its next change, which would then be refused.
     fields.pop("acl", None)
     return fields
+
+
+def resource_response(root: str, url: ObjectUrl, resource: Document) -> web.Response:
+    return json_response(relinked(root, url, resource))
 
 
 def download_lines(info: ObjectInfo, partial: bool, *, unzipped: bool = False) -> str:
@@ -118,8 +111,3 @@ def _described_lines(headers: Headers, unzipped: bool) -> str:
         passed["x-guploader-response-body-transformations"] = "gunzipped"
         passed["Warning"] = "214 UploadServer gunzipped"
     return header_lines(passed.items())
-
-
-@lru_cache(maxsize=1024)
-def _iso_date(seconds: int) -> str:
-    return strftime("%Y-%m-%dT%H:%M:%S.000Z", gmtime(seconds))

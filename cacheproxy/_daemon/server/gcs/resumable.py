@@ -6,36 +6,28 @@ from functools import partial
 from typing import NamedTuple
 
 from aiohttp import hdrs, web
+from cachetools import LRUCache
 
 from cacheproxy._daemon.origin.gcs.answers import Document, info_in
 from cacheproxy._daemon.origin.gcs.changes import CANCELLED, INCOMPLETE, Terms, upload_path
 from cacheproxy._daemon.origin.pool import encode_query
 from cacheproxy._daemon.server.bodies import stream_body
-from cacheproxy._daemon.server.gcs.checksums import Checksums, declared_checksums
-from cacheproxy._daemon.server.gcs.origins import gcs_origin
-from cacheproxy._daemon.server.gcs.requests import CUSTOMER_KEY, GcsRequest
-from cacheproxy._daemon.server.gcs.resources import json_response, relinked
-from cacheproxy._daemon.server.gcs.uploads import (
-    UPLOAD_PARAMETERS,
-    described,
-    has_customer_key,
-    named_object,
-    placed,
-    refuse_compressed,
-    upload_terms,
-)
-from cacheproxy._daemon.service import CacheService
+from cacheproxy._daemon.server.gcs import uploads
+from cacheproxy._daemon.server.gcs.requests import CONDITIONS, GcsRequest
+from cacheproxy._daemon.server.gcs.resources import resource_response
+from cacheproxy._daemon.server.gcs.uploads import UPLOAD_PARAMETERS, Checksums, declared_checksums
 from cacheproxy._daemon.write.spool import Spool
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.urls import ObjectUrl, make_url, shown
 
-_SESSION_PARAMETERS = (*UPLOAD_PARAMETERS, "upload_id")
-_CHUNK_HEADERS = (*CUSTOMER_KEY, "content-range", "content-type", "x-goog-hash")
+_SESSION_PARAMETERS = (*CONDITIONS, *UPLOAD_PARAMETERS, "upload_id")
+_START_HEADERS = ("x-upload-content-length", "x-upload-content-type")
+_CHUNK_HEADERS = ("content-range", "content-type", "x-goog-hash")
 # In a session's address: its bytes are under a customer's key, which a chunk need not repeat.
 _UNCACHED = "uncached"
 _CONTENT_RANGE = re.compile(r"bytes (?:\*|([0-9]{1,19})-([0-9]{1,19}|\*|-1))/([0-9]{1,19}|\*)")
 # Past this many sessions, the oldest leaves its checksums to the origin alone.
-_MAX_CHECKED_SESSIONS = 10_000
+_MAX_CHECKED = 10_000
 
 
 class _Chunk(NamedTuple):
@@ -66,56 +58,51 @@ class _Chunk(NamedTuple):
 
 
 class Sessions:
-    def __init__(self, service: CacheService) -> None:
-        self._service = service
+    def __init__(self) -> None:
         # Of the bytes that the origin has, for each session all of whose bytes passed here.
-        self._checksums: dict[tuple[ObjectUrl, str], Checksums] = {}
+        self._checksums: LRUCache[tuple[ObjectUrl, str], Checksums] = LRUCache(_MAX_CHECKED)
 
-    async def start(self, request: GcsRequest, bucket: ObjectUrl) -> web.Response:
-        terms = upload_terms(request, "x-upload-content-length", "x-upload-content-type")
-        fields = described(terms, terms.headers.get("x-upload-content-type"))
+    async def start(self, request: GcsRequest) -> web.Response:
+        terms = uploads.upload_terms(request, headers=_START_HEADERS)
+        fields = uploads.described(terms, terms.headers.get("x-upload-content-type"))
         fields |= await request.fields()
-        url = named_object(bucket, terms, fields)
+        url = uploads.named_object(request, fields)
         checksums = Checksums(declared_checksums(request, fields))
-        start = gcs_origin(self._service).changes.start_session
-        given = await self._service.writes.send(
-            url, partial(start, url, terms, placed(fields, url))
-        )
-        self._remember(url, given["upload_id"], checksums)
+        start = partial(request.origin().changes.start_session, url, terms)
+        given = await request.service.writes.send(url, partial(start, uploads.placed(fields, url)))
+        self._checksums[url, given["upload_id"]] = checksums
         query = {name: value for name, value in given.items() if name in _SESSION_PARAMETERS}
         query |= {"uploadType": "resumable", "name": url.key}
-        if has_customer_key(terms):
+        if uploads.has_customer_key(terms):
             query[_UNCACHED] = "true"
         location = f"{request.root}{upload_path(url)}?{encode_query(query)}"
         return web.Response(headers={hdrs.LOCATION: location})
 
-    async def go_on(self, request: GcsRequest, bucket: ObjectUrl) -> web.Response:
+    async def go_on(self, request: GcsRequest) -> web.Response:
         """Take a chunk, say how much has arrived, or cancel."""
-        refuse_compressed(request)
-        query = request.parameters(*_SESSION_PARAMETERS, _UNCACHED)
-        is_marked = query.pop(_UNCACHED, None) is not None
-        terms = Terms(query, request.headers(_CHUNK_HEADERS))
-        url, upload_id = named_object(bucket, terms, {}), query["upload_id"]
-        writes = self._service.writes
+        is_marked = bool(request.query.pop(_UNCACHED, ""))
+        terms = uploads.upload_terms(request, "upload_id", headers=_CHUNK_HEADERS)
+        url, upload_id = uploads.named_object(request, {}), terms.query["upload_id"]
+        writes = request.service.writes
         writes.check(url)
         if request.http.method == "DELETE":
-            self._end(url, upload_id)
-            cancel = gcs_origin(self._service).changes.cancel_session
+            self._end(request, url, upload_id)
+            cancel = request.origin().changes.cancel_session
             await writes.send(url, partial(cancel, url, terms))
             return web.Response(status=CANCELLED, reason="Client Closed Request")
 
         with writes.uploads.session(url, upload_id) as spool:
-            may_cache = not (is_marked or has_customer_key(terms))
+            may_cache = not (is_marked or uploads.has_customer_key(terms))
             result = await self._take(request, url, terms, spool, may_cache)
         if isinstance(result, int):
             return _incomplete(request, result)
-        self._end(url, upload_id)
-        return json_response(relinked(request.root, url, result))
+        self._end(request, url, upload_id)
+        return resource_response(request.root, url, result)
 
     async def _take(
         self, request: GcsRequest, url: ObjectUrl, terms: Terms, spool: Spool, may_cache: bool
     ) -> Document | int:
-        writes, upload_id = self._service.writes, terms.query["upload_id"]
+        writes, upload_id = request.service.writes, terms.query["upload_id"]
         chunk = _Chunk.of(request.http)
         pieces: AsyncIterable[bytes] = stream_body(request.http)
         checksums = self._checksums.get((url, upload_id))
@@ -126,7 +113,7 @@ class Sessions:
             checksums = None
         if may_cache and chunk.offset is not None and chunk.size != 0:
             pieces = spool.tee(pieces, chunk.offset)
-        send_chunk = partial(gcs_origin(self._service).changes.send_chunk, url, terms)
+        send_chunk = partial(request.origin().changes.send_chunk, url, terms)
 
         if chunk.is_last:
             async with writes.changing(url) as change:
@@ -144,22 +131,16 @@ class Sessions:
         if isinstance(result, int):
             spool.truncate(result)
             if checksums is not None and checksums.size == result:
-                self._remember(url, upload_id, checksums)
+                self._checksums[url, upload_id] = checksums
         else:
             # An earlier request finished it, or the session is for another object than it says.
-            self._service.forget(str(_object_of(result, url)))
-            await self._service.settle()
+            request.service.forget(str(_object_of(result, url)))
+            await request.service.settle()
         return result
 
-    def _remember(self, url: ObjectUrl, upload_id: str, checksums: Checksums) -> None:
+    def _end(self, request: GcsRequest, url: ObjectUrl, upload_id: str) -> None:
         self._checksums.pop((url, upload_id), None)
-        self._checksums[url, upload_id] = checksums
-        if len(self._checksums) > _MAX_CHECKED_SESSIONS:
-            del self._checksums[next(iter(self._checksums))]
-
-    def _end(self, url: ObjectUrl, upload_id: str) -> None:
-        self._checksums.pop((url, upload_id), None)
-        self._service.writes.uploads.drop(url, upload_id)
+        request.service.writes.uploads.drop(url, upload_id)
 
 
 def _object_of(resource: Document, url: ObjectUrl) -> ObjectUrl:

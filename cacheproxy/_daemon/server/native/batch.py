@@ -8,12 +8,11 @@ import asyncio
 
 import msgspec
 from aiohttp import web
-from msgspec import Struct
 
 from cacheproxy._daemon.blocks import blocks_between
 from cacheproxy._daemon.read.stream import Read
 from cacheproxy._daemon.server.bodies import Body, BodyBudget
-from cacheproxy._daemon.server.native.documents import Document, Emptied, RangedEntry, Schema
+from cacheproxy._daemon.server.native.documents import Document, Emptied, Fields, RangedEntry
 from cacheproxy._daemon.server.native.requests import checked_job
 from cacheproxy._daemon.server.objects import RESTARTS
 from cacheproxy._daemon.server.reply import Reply, next_piece
@@ -39,13 +38,10 @@ _MIN_WINDOW_OBJECTS = 4
 _OBJECTS_PER_TURN = 32
 
 
-class _Options(Struct, forbid_unknown_fields=True):
+class _Options(Fields):
     urls: Emptied
     job: str | None = None
     fresh: bool = False
-
-
-_REQUEST = Schema(_Options, list[str | RangedEntry], '{"urls": ["s3://bucket/key"]}')
 
 
 class Batches:
@@ -92,7 +88,7 @@ class Batches:
         self, request: web.BaseRequest
     ) -> tuple[list[str | RangedEntry], _Options]:
         cure = "split the batch"
-        document = Document(_REQUEST)
+        document = Document(_Options)
         entries: list[str | RangedEntry] = []
         with Body(request, self._budget, MAX_BATCH_REQUEST_BYTES, cure) as body:
             async for data in body:

@@ -8,7 +8,8 @@ Entries and fields are flat, so nesting is refused where it starts.
 
 import codecs
 import re
-from typing import Annotated, Generic, NamedTuple, TypeVar
+from contextlib import suppress
+from typing import Annotated, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -18,8 +19,7 @@ from cacheproxy._protocol.limits import MAX_KEY_BYTES
 from cacheproxy._protocol.ranges import ByteRange
 from cacheproxy._protocol.urls import parse_url
 
-Fields = TypeVar("Fields")
-Item = TypeVar("Item")
+T = TypeVar("T", bound="Fields")
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 # The type of ``urls`` among the fields, where the entries have been taken out.
 Emptied = tuple[()]
@@ -37,7 +37,7 @@ _OPENING = re.compile(rb'%b\{%b*?"urls"%b:%b\[' % (_GAP, _FLAT, _GAP, _GAP), re.
 _SECOND_LIST = re.compile(rb'%b*?"urls"%b:' % (_FLAT, _GAP), re.DOTALL)
 _RUN = re.compile(rb"(?>(?:%b%b%b,)*)" % (_GAP, _ENTRY, _GAP), re.DOTALL)
 _CLOSING = re.compile(rb"%b(%b)?%b\]" % (_GAP, _ENTRY, _GAP), re.DOTALL)
-_INDEX = re.compile(r" - at `\$\[(\d+)\]\.?(.*)`$")
+_ONE = re.compile(rb"%b(%b)%b," % (_GAP, _ENTRY, _GAP), re.DOTALL)
 
 
 class RangedEntry(Struct, forbid_unknown_fields=True, gc=False):
@@ -54,57 +54,69 @@ class RangedEntry(Struct, forbid_unknown_fields=True, gc=False):
         return ByteRange(self.start, self.end)
 
 
-class Run(NamedTuple, Generic[Item]):
+decode_entries = msgspec.json.Decoder(list[str | RangedEntry]).decode
+
+
+class Run(NamedTuple):
     """Some consecutive entries."""
 
     first_index: int
-    items: list[Item]
+    items: list[str | RangedEntry]
     # The same as a JSON list, which takes a third of the memory.
     text: bytes
 
 
-class Schema(Generic[Fields, Item]):
-    def __init__(self, fields: type[Fields], items: type[list[Item]], example: str) -> None:
-        self.fields = msgspec.json.Decoder(fields)
-        self.items = msgspec.json.Decoder(items)
-        self.example = example
+class Fields(Struct, forbid_unknown_fields=True):
+    """A JSON request, which is refused with its cause and an example."""
 
-    def error(self, cause: str) -> InvalidRequestError:
+    example: ClassVar[str] = '{"urls": ["s3://bucket/key"]}'
+
+    @classmethod
+    def decode(cls, text: bytes) -> Self:
+        try:
+            return msgspec.json.decode(text, type=cls)
+        except msgspec.ValidationError as error:
+            raise cls.error(str(error)) from None
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise cls.error(f"the body is not valid JSON ({_cause(error)})") from None
+
+    @classmethod
+    def error(cls, cause: str) -> InvalidRequestError:
         cause = cause if len(cause) <= 200 else cause[:200] + "..."
-        return InvalidRequestError(f"{cause}: send JSON such as {self.example}")
+        return InvalidRequestError(f"{cause}: send JSON such as {cls.example}")
 
 
-class Document(Generic[Fields, Item]):
+class Document(Generic[T]):
     """Call ``feed`` with each slice of the body, and then ``finish``."""
 
-    def __init__(self, schema: Schema[Fields, Item]) -> None:
+    def __init__(self, fields: type[T]) -> None:
         self.count = 0
-        self._schema = schema
-        self._text = _Utf8()
+        self._fields = fields
+        self._text = Utf8()
         self._opening: bytes | None = None
         self._closed = False
         self._unparsed = b""
 
-    def feed(self, data: bytes) -> Run[Item] | None:
+    def feed(self, data: bytes) -> Run | None:
         """The entries that ``data`` completes."""
         self._unparsed += self._text.convert(data)
         if self._opening is None and (opening := _OPENING.match(self._unparsed)):
             self._opening, self._unparsed = opening[0], self._unparsed[opening.end() :]
-            self._decode_fields(self._opening + b"]}")
+            self._fields.decode(self._opening + b"]}")
         run = self._take_run() if self._in_list else None
         if len(self._unparsed) > MAX_PART_BYTES:
             self._refuse_long_part()
         return run
 
-    def finish(self) -> Fields:
+    def finish(self) -> T:
         """The fields other than the entries."""
-        self._text.check_ended()
+        self._text.convert(b"", final=True)
         if self._in_list:
             self._decode_items(b"[" + self._unparsed)
-            raise self._schema.error(f"urls[{self.count}] is malformed")
+            raise self._fields.error(f"urls[{self.count}] is malformed")
         if self._closed and _SECOND_LIST.match(self._unparsed):
-            raise self._schema.error("the body has urls twice")
-        return self._decode_fields(self._skeleton())
+            raise self._fields.error("the body has urls twice")
+        return self._fields.decode(self._skeleton())
 
     @property
     def _in_list(self) -> bool:
@@ -113,12 +125,12 @@ class Document(Generic[Fields, Item]):
     def _skeleton(self) -> bytes:
         return self._unparsed if self._opening is None else self._opening + b"]" + self._unparsed
 
-    def _take_run(self) -> Run[Item] | None:
+    def _take_run(self) -> Run | None:
         found = _RUN.match(self._unparsed)
         end = found.end() if found else 0
         if closing := _CLOSING.match(self._unparsed, end):
             if closing[1] is None and (end or self.count):
-                raise self._schema.error("the list of urls ends with a comma")
+                raise self._fields.error("the list of urls ends with a comma")
             self._closed = True
             end = closing.end()
         entries, self._unparsed = self._unparsed[:end], self._unparsed[end:].lstrip(_WHITESPACE)
@@ -135,46 +147,32 @@ class Document(Generic[Fields, Item]):
             if self._in_list:
                 self._decode_items(b"[" + self._unparsed)
             else:
-                self._decode_fields(self._skeleton())
+                self._fields.decode(self._skeleton())
         except InvalidRequestError as error:
             if "truncated" not in str(error):
                 raise
         part = f"urls[{self.count}] takes" if self._in_list else "the fields beside urls take"
         raise LimitExceededError(f"{part} more than {MAX_PART_BYTES:,} bytes: shorten the request")
 
-    def _decode_fields(self, text: bytes) -> Fields:
+    def _decode_items(self, text: bytes) -> list[str | RangedEntry]:
         try:
-            return self._schema.fields.decode(text)
+            return decode_entries(text)
         except msgspec.ValidationError as error:
-            raise self._schema.error(str(error)) from None
+            cause, _, field = str(error).rpartition(" - at `$[")
+            fault = f"{field.partition(']')[2].removesuffix('`')}: {cause or error}"
         except (msgspec.DecodeError, UnicodeError) as error:
-            raise self._schema.error(f"the body is not valid JSON ({_cause(error)})") from None
+            fault = f" is not valid JSON ({_cause(error)})"
+        raise self._fields.error(f"urls[{self.count + _count_sound(text)}]{fault}")
 
-    def _decode_items(self, text: bytes) -> list[Item]:
-        try:
-            return self._schema.items.decode(text)
-        except msgspec.ValidationError as error:
-            place = _INDEX.search(str(error))
-            if place is None:
-                raise self._schema.error(str(error)) from None
-            field = place[2] and f".{place[2]}"
-            cause = f"urls[{self.count + int(place[1])}]{field}: {str(error)[: place.start()]}"
-        except (msgspec.DecodeError, UnicodeError) as error:
-            index = self.count + self._count_sound(text)
-            cause = f"urls[{index}] is not valid JSON ({_cause(error)})"
-        raise self._schema.error(cause)
 
-    def _count_sound(self, text: bytes) -> int:
-        """How many entries of a list come before its first malformed one."""
-        entry = re.compile(rb"%b(%b)%b," % (_GAP, _ENTRY, _GAP), re.DOTALL)
-        count, position = 0, 1
-        while found := entry.match(text, position):
-            try:
-                self._schema.items.decode(b"[%b]" % found[1])
-            except (msgspec.DecodeError, UnicodeError):
-                break
+def _count_sound(text: bytes) -> int:
+    """How many entries of a list come before its first bad one."""
+    count, position = 0, 1
+    with suppress(msgspec.DecodeError, UnicodeError):
+        while found := _ONE.match(text, position):
+            decode_entries(b"[%b]" % found[1])
             count, position = count + 1, found.end()
-        return count
+    return count
 
 
 def _cause(error: Exception) -> str:
@@ -184,7 +182,7 @@ def _cause(error: Exception) -> str:
     return re.sub(r"^JSON is malformed: | \(byte \d+\)$", "", str(error)).lower()
 
 
-class _Utf8:
+class Utf8:
     """Turns a stream that may start with a byte order mark into plain UTF-8."""
 
     def __init__(self) -> None:
@@ -207,11 +205,8 @@ class _Utf8:
         except UnicodeError:
             raise InvalidRequestError("the body is not valid UTF-16: send it as UTF-8") from None
 
-    def check_ended(self) -> None:
-        self.convert(b"", final=True)
 
-
-def check_entries(run: Run[str | RangedEntry]) -> None:
+def check_entries(run: Run) -> None:
     """Refuse the first entry that is no object URL, or has an empty range."""
     # A full parse costs ten times the rest. A key this short fits the limit in any script.
     short_key = MAX_KEY_BYTES // 4

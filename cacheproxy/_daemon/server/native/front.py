@@ -11,15 +11,15 @@ from prometheus_client.exposition import choose_encoder
 
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.server.context import Context
-from cacheproxy._daemon.server.headers import header_lines
-from cacheproxy._daemon.server.listener import INERT_HEADERS, connection_of
+from cacheproxy._daemon.server.headers import CONTENT_HEADERS, INERT_LINES, header_lines
+from cacheproxy._daemon.server.listener import connection_of
 from cacheproxy._daemon.server.native.batch import Batches
-from cacheproxy._daemon.server.native.documents import Schema
+from cacheproxy._daemon.server.native.documents import Fields
 from cacheproxy._daemon.server.native.listing import answer_listing
 from cacheproxy._daemon.server.native.locate import Locator
 from cacheproxy._daemon.server.native.manifests import Manifests
 from cacheproxy._daemon.server.native.page import page_routes
-from cacheproxy._daemon.server.native.requests import checked_job, query_of, read_fields
+from cacheproxy._daemon.server.native.requests import Query, checked_job, read_fields
 from cacheproxy._daemon.server.native.status import daemon_status
 from cacheproxy._daemon.server.native.writes import NativeWrites
 from cacheproxy._daemon.server.objects import Objects
@@ -42,27 +42,14 @@ _JOB = istr("X-Cacheproxy-Job")
 _OBJECT_PATHS = tuple(f"/{store}/" for store in STORES)
 _WRITE_METHODS = ("PUT", "DELETE")
 _OBJECT_METHODS = ("GET", "HEAD", *_WRITE_METHODS)
-_CONTENT_HEADERS = {
-    name.lower(): name
-    for name in (
-        "Content-Type",
-        "Content-Encoding",
-        "Content-Language",
-        "Content-Disposition",
-        "Cache-Control",
-        "Expires",
-    )
-}
 _USER_METADATA = ("x-amz-meta-", "x-goog-meta-")
 _MAX_OPENS_AHEAD = 2048
 
 
-class _Eviction(msgspec.Struct, forbid_unknown_fields=True):
+class _Eviction(Fields):
+    example = '{"prefix": "s3://bucket/folder/"}'
     prefix: str
     glob: bool = True
-
-
-_EVICTION = Schema(_Eviction, list[str], '{"prefix": "s3://bucket/folder/"}')
 
 
 class NativeFront:
@@ -72,7 +59,7 @@ class NativeFront:
         service = context.service
         self._context = context
         self._lines = header_lines([(_INSTANCE, context.instance)])
-        self._stream_lines = self._lines + header_lines(INERT_HEADERS.items())
+        self._stream_lines = self._lines + INERT_LINES
         self._objects = Objects(service, self._describe)
         max_ahead = min(_MAX_OPENS_AHEAD, 2 * context.connections.limit)
         batches = Batches(service, context.bodies, self._stream_lines, max_ahead=max_ahead)
@@ -159,7 +146,6 @@ class NativeFront:
             _INSTANCE: self._context.instance,
             "Content-Type": content_type,
             "Cache-Control": "no-store",
-            "X-Content-Type-Options": "nosniff",
         }
         return web.Response(body=body, status=status, headers=headers)
 
@@ -193,7 +179,7 @@ class NativeFront:
             return await reply.finish()
 
     async def _expected(self, request: web.BaseRequest) -> dict[str, bool]:
-        url, service = parse_url(query_of(request, "url").get("url", "")), self._context.service
+        url, service = parse_url(Query(request, "url")["url"]), self._context.service
         return {"expected": service.jobs.expects(str(service.allow(url)))}
 
     async def _close_job(self, request: web.BaseRequest, name: str) -> web.Response:
@@ -201,7 +187,7 @@ class NativeFront:
         return web.Response(status=204, headers={_INSTANCE: self._context.instance})
 
     async def _evict(self, request: web.BaseRequest) -> dict[str, int]:
-        fields = await read_fields(request, self._context.bodies, _EVICTION)
+        fields = await read_fields(request, self._context.bodies, _Eviction)
         url = parse_prefix(fields.prefix)
         objects, size = await self._context.service.evict(url, may_glob=fields.glob)
         return {"objects": objects, "bytes": size}
@@ -221,6 +207,18 @@ class NativeFront:
         return await self._alive(request)
 
 
+class MonitorFront(NativeFront):
+    """For ``--metrics-listen``: what a scraper and a probe need, and no key or object."""
+
+    async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
+        paths = sorted({*self.probes, "/metrics"})
+        if request.raw_path.partition("?")[0] not in paths:
+            raise NoSuchRouteError(
+                f"this port serves only {', '.join(paths)}: the rest is on --listen"
+            )
+        return await super().answer(request)
+
+
 def _url_at(path: str) -> str:
     return f"{path[1:3]}://{percent_decode(path[4:])}"
 
@@ -230,6 +228,6 @@ def _content_lines(headers: tuple[tuple[str, str], ...]) -> str:
     """What describes the content. Checksums stay behind, since they do not hold for a range."""
     passed = {"Content-Type": "application/octet-stream"}
     for name, value in headers:
-        if name in _CONTENT_HEADERS or name.startswith(_USER_METADATA):
-            passed[_CONTENT_HEADERS.get(name, name)] = value
+        if name in CONTENT_HEADERS or name.startswith(_USER_METADATA):
+            passed[CONTENT_HEADERS.get(name, name)] = value
     return header_lines(passed.items())

@@ -10,12 +10,12 @@ from aiohttp import web
 
 from cacheproxy._daemon.model import ListedObject
 from cacheproxy._daemon.origin.patterns import Listed
-from cacheproxy._daemon.server.native.requests import query_of
+from cacheproxy._daemon.server.native.requests import Query
 from cacheproxy._daemon.server.reply import Reply
 from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol.errors import CacheProxyError, InvalidRequestError, error_to_json
 from cacheproxy._protocol.globs import has_wildcard
-from cacheproxy._protocol.urls import ObjectUrl, parse_prefix, shown
+from cacheproxy._protocol.urls import ObjectUrl, parse_prefix
 
 _Lines = list[dict[str, Any]]
 _encode_lines = msgspec.json.Encoder().encode_lines
@@ -48,13 +48,11 @@ async def answer_listing(
 
 
 def _read_query(request: web.BaseRequest) -> tuple[ObjectUrl, bool, str]:
-    query = query_of(request, "url", "glob", "delimiter")
+    query = Query(request, "url", "glob", "delimiter")
     if "url" not in query:
         raise InvalidRequestError("say what to list: add ?url=s3://bucket/prefix, percent-encoded")
-    url, glob = parse_prefix(query["url"]), query.get("glob", "true")
-    if glob not in ("true", "false"):
-        raise InvalidRequestError(f"glob={shown(glob)} is not a choice: use true or false")
-    may_glob, delimiter = glob == "true", query.get("delimiter", "")
+    url, may_glob = parse_prefix(query["url"]), query.is_true("glob", "true")
+    delimiter = query.get("delimiter", "")
     if delimiter and may_glob and has_wildcard(url.key):
         raise InvalidRequestError(
             "a glob takes no delimiter: drop it, or add glob=false if the prefix is literal"

@@ -4,54 +4,42 @@ import asyncio
 import re
 from collections import deque
 from collections.abc import AsyncIterator
-from typing import TypeVar
 
 from aiohttp import web
-from msgspec import Struct
 
+from cacheproxy._daemon.model import Entry
 from cacheproxy._daemon.prefetch.jobs import Jobs
 from cacheproxy._daemon.server.bodies import Body, BodyBudget
 from cacheproxy._daemon.server.completion import run_to_completion
 from cacheproxy._daemon.server.listener import connection_of
-from cacheproxy._daemon.server.native.documents import (
-    Count,
-    Document,
-    Emptied,
-    RangedEntry,
-    Schema,
-    check_entries,
-)
-from cacheproxy._daemon.server.native.requests import checked_job, query_of, read_fields
+from cacheproxy._daemon.server.native import documents
+from cacheproxy._daemon.server.native.documents import Count, Document, Emptied, Fields, T
+from cacheproxy._daemon.server.native.requests import Query, checked_job, read_fields
 from cacheproxy._daemon.status import ManifestStatus
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.limits import MAX_MANIFEST_REQUEST_BYTES
 from cacheproxy._protocol.urls import shown
 
-Fields = TypeVar("Fields")
-
 MAX_WAIT_S = 30.0
 _ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
-class _Post(Struct, forbid_unknown_fields=True):
+class Post(Fields):
+    example = '{"urls": ["s3://bucket/key"], "job": "name"}'
     urls: Emptied
     job: str | None = None
     id: str | None = None
     warm: bool = False
 
 
-class _Extension(Struct, forbid_unknown_fields=True):
+class _Extension(Fields):
     urls: Emptied
     at: Count | None = None
 
 
-class _Change(Struct, forbid_unknown_fields=True):
+class _Change(Fields):
+    example = '{"warm": true}'
     warm: bool
-
-
-POST = Schema(_Post, list[str | RangedEntry], '{"urls": ["s3://bucket/key"], "job": "name"}')
-_EXTENSION = Schema(_Extension, list[str | RangedEntry], '{"urls": ["s3://bucket/key"]}')
-_CHANGE = Schema(_Change, list[str], '{"warm": true}')
 
 
 class Manifests:
@@ -61,7 +49,7 @@ class Manifests:
 
     async def post(self, request: web.BaseRequest) -> ManifestStatus:
         with self._body(request) as body:
-            fields, runs = await _read_checked(body, POST)
+            fields, runs = await _read_checked(body, Post)
             job = checked_job(fields.job)
             if fields.id is not None and not _ID.fullmatch(fields.id):
                 raise InvalidRequestError(
@@ -76,13 +64,13 @@ class Manifests:
     async def extend(self, request: web.BaseRequest, manifest_id: str) -> ManifestStatus:
         self._jobs.status(manifest_id)  # Refuse an unknown one before its body is sent.
         with self._body(request) as body:
-            fields, runs = await _read_checked(body, _EXTENSION)
+            fields, runs = await _read_checked(body, _Extension)
             return await run_to_completion(
                 self._jobs.extend(manifest_id, _entries(runs), at=fields.at)
             )
 
     async def get(self, request: web.BaseRequest, manifest_id: str) -> ManifestStatus:
-        wait = query_of(request, "wait").get("wait")
+        wait = Query(request, "wait").get("wait")
         if wait is None:
             return self._jobs.status(manifest_id)
         try:
@@ -95,7 +83,7 @@ class Manifests:
         return await self._jobs.wait(manifest_id, min(wait_s, MAX_WAIT_S))
 
     async def change(self, request: web.BaseRequest, manifest_id: str) -> ManifestStatus:
-        if not (await read_fields(request, self._budget, _CHANGE)).warm:
+        if not (await read_fields(request, self._budget, _Change)).warm:
             raise InvalidRequestError("a warm-up cannot be paced again: cancel it, and post anew")
         return self._jobs.warm(manifest_id)
 
@@ -107,21 +95,19 @@ class Manifests:
         return Body(request, self._budget, MAX_MANIFEST_REQUEST_BYTES, cure)
 
 
-async def _read_checked(
-    body: Body, schema: Schema[Fields, str | RangedEntry]
-) -> tuple[Fields, deque[bytes]]:
-    document = Document(schema)
+async def _read_checked(body: Body, fields: type[T]) -> tuple[T, deque[bytes]]:
+    document = Document(fields)
     runs: deque[bytes] = deque()
     async for data in body:
         if run := document.feed(data):
-            check_entries(run)
+            documents.check_entries(run)
             runs.append(run.text)
     return document.finish(), runs
 
 
-async def _entries(runs: deque[bytes]) -> AsyncIterator[list[str | tuple[str, int, int | None]]]:
+async def _entries(runs: deque[bytes]) -> AsyncIterator[list[Entry]]:
     while runs:
-        items = POST.items.decode(runs.popleft())
+        items = documents.decode_entries(runs.popleft())
         if items:
             yield [i if isinstance(i, str) else (i.url, i.start, i.end) for i in items]
         if runs:

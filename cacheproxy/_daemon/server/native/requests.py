@@ -1,35 +1,34 @@
 """The small parts of a request: its query, its job's name and a short JSON body."""
 
-from typing import TypeVar
-from urllib.parse import parse_qsl
-
 from aiohttp import web
 
 from cacheproxy._daemon.server.bodies import Body, BodyBudget
-from cacheproxy._daemon.server.native.documents import MAX_PART_BYTES, Document, Schema
+from cacheproxy._daemon.server.native.documents import MAX_PART_BYTES, T, Utf8
+from cacheproxy._daemon.server.requests import parse_query
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.limits import MAX_JOB_NAME_CHARS
 from cacheproxy._protocol.urls import shown
 
-Fields = TypeVar("Fields")
 
+class Query(dict[str, str]):
+    """To index it refuses a request that lacks the parameter."""
 
-def query_of(request: web.BaseRequest, *known: str) -> dict[str, str]:
-    query = request.raw_path.partition("?")[2]
-    try:
-        query.encode()
-        pairs = parse_qsl(query, keep_blank_values=True, errors="strict")
-    except UnicodeError:
-        raise InvalidRequestError(
-            "the query does not decode to UTF-8: percent-encode each value's UTF-8 bytes"
-        ) from None
-    for name, _ in pairs:
-        if name not in known:
-            raise InvalidRequestError(
-                f"{shown(name)} is not a parameter of this route: use {', '.join(known)}, "
-                "and percent-encode any '&' in a value"
-            )
-    return dict(pairs)
+    def __init__(self, request: web.BaseRequest, *known: str) -> None:
+        super().__init__(parse_query(request.raw_path.partition("?")[2]))
+        for name in self:
+            if name not in known:
+                raise InvalidRequestError(
+                    f"{shown(name)} is not a parameter of this route: use {', '.join(known)}, "
+                    "and percent-encode any '&' in a value"
+                )
+
+    def __missing__(self, name: str) -> str:
+        raise InvalidRequestError(f"the query lacks {name}=: add it, percent-encoded")
+
+    def is_true(self, name: str, default: str) -> bool:
+        if (value := self.get(name, default)) not in ("true", "false"):
+            raise InvalidRequestError(f"{name}={shown(value)} is not a choice: use true or false")
+        return value == "true"
 
 
 def checked_job(name: str | None) -> str | None:
@@ -41,11 +40,12 @@ def checked_job(name: str | None) -> str | None:
 
 
 async def read_fields(
-    request: web.BaseRequest, budget: BodyBudget, schema: Schema[Fields, str]
-) -> Fields:
+    request: web.BaseRequest,
+    budget: BodyBudget,
+    fields: type[T],
+    limit_bytes: int = MAX_PART_BYTES,
+    cure: str = "",
+) -> T:
     """Decode a body that has no list of URLs."""
-    document = Document(schema)
-    with Body(request, budget, MAX_PART_BYTES, f"send JSON such as {schema.example}") as body:
-        async for data in body:
-            document.feed(data)
-    return document.finish()
+    body = Body(request, budget, limit_bytes, cure or f"send JSON such as {fields.example}")
+    return fields.decode(Utf8().convert(await body.read(), final=True))

@@ -3,31 +3,42 @@
 The origin holds an upload, and each request names it in full, so it outlasts a restart.
 """
 
-from collections.abc import Awaitable, Callable
+import base64
+import re
+from collections.abc import Awaitable, Callable, Iterable
 from itertools import accumulate
 from typing import Annotated, TypeVar
 
-import msgspec
-from aiohttp import web
-from msgspec import Meta, Struct
+from aiohttp import hdrs, web
+from msgspec import Meta, Struct, field
 
-from cacheproxy._daemon.origin.base import Part, Written
-from cacheproxy._daemon.server.bodies import Body, stream_body
+from cacheproxy._daemon.origin.base import ABSENT, Part, WriteOptions, Written
+from cacheproxy._daemon.server.bodies import stream_body
 from cacheproxy._daemon.server.context import Context
-from cacheproxy._daemon.server.native.requests import query_of
-from cacheproxy._daemon.server.native.writes_options import body_md5, body_size, write_options
-from cacheproxy._protocol.errors import InvalidRequestError
+from cacheproxy._daemon.server.native.documents import Fields
+from cacheproxy._daemon.server.native.requests import Query, read_fields
+from cacheproxy._daemon.server.requests import part_number, whole_number
+from cacheproxy._protocol.errors import InvalidRequestError, LimitExceededError
 from cacheproxy._protocol.urls import ObjectUrl, parse_prefix, parse_url, shown
-from cacheproxy._protocol.writes import MAX_BODY_BYTES, MAX_PARTS
+from cacheproxy._protocol.writes import (
+    CONTENT_HEADERS,
+    MAX_BODY_BYTES,
+    MAX_PARTS,
+    METADATA_PREFIXES,
+    check_header,
+)
 
-T = TypeVar("T")
+T = TypeVar("T", bound="_Start")
 
 _MAX_JSON_BYTES = 4 * 2**20
+# To ignore one of these would store something other than what the client meant.
+_NOT_IMPLEMENTED = re.compile(r"x-amz-.*|x-goog-.*|content-range|if-unmodified-since")
 
 
-class _Start(Struct, forbid_unknown_fields=True):
+class _Start(Fields):
+    example = '{"url": "s3://bucket/key"}'
     url: str
-    headers: dict[str, str] = {}
+    headers: dict[str, str] = field(default_factory=dict)
 
 
 class _SentPart(Struct, forbid_unknown_fields=True):
@@ -36,6 +47,7 @@ class _SentPart(Struct, forbid_unknown_fields=True):
 
 
 class _Finish(_Start, kw_only=True):
+    example = f'{_Start.example}, and add "parts", the answers to the parts in order'
     parts: Annotated[list[_SentPart], Meta(min_length=1, max_length=MAX_PARTS)]
 
 
@@ -56,7 +68,7 @@ class NativeWrites:
         if request.raw_path.partition("?")[2]:
             # A read ignores it. Here that would overwrite or delete some other object.
             raise InvalidRequestError("a write takes no query: write a '?' in a key as %3F")
-        options = await write_options(self._objects, url, request.headers.items())
+        options = await self._options(url, request.headers.items())
         if request.method == "DELETE":
             if options.if_version is not None:
                 raise InvalidRequestError(
@@ -64,66 +76,82 @@ class NativeWrites:
                 )
             await self._objects.delete(url)
             return {"url": str(url)}
-        size, md5 = body_size(request), body_md5(request)
+        size, md5 = _body_size(request), _body_md5(request)
         written = await self._objects.put(url, stream_body(request), size, options, md5)
         return _describe(url, size, written)
 
     async def _checksums(self, request: web.BaseRequest) -> object:
-        query = query_of(request, "url", "fresh")
-        fresh = query.get("fresh", "false")
-        if fresh not in ("true", "false"):
-            raise InvalidRequestError(f"fresh={shown(fresh)} is not a choice: use true or false")
-        url = parse_url(_required(query, "url"))
-        info = await self._service.stat(url, fresh=fresh == "true", complete=True)
+        query = Query(request, "url", "fresh")
+        url, fresh = parse_url(query["url"]), query.is_true("fresh", "false")
+        info = await self._service.stat(url, fresh=fresh, complete=True)
         return {"etag": info.etag, "checksums": dict(info.checksums)}
 
     async def _check(self, request: web.BaseRequest) -> object:
-        url = parse_prefix(_required(query_of(request, "url"), "url"))
+        url = parse_prefix(Query(request, "url")["url"])
         self._service.writes.check(url)
         return {"url": str(url)}
 
     async def _start(self, request: web.BaseRequest) -> object:
-        fields = await self._read(request, _Start)
-        url = parse_url(fields.url)
-        options = await write_options(self._objects, url, fields.headers.items())
+        _, url, options = await self._read(request, _Start)
         return (await self._objects.start_upload(url, options))._asdict()
 
     async def _part(self, request: web.BaseRequest, upload_id: str) -> object:
-        query = query_of(request, "url", "part", "offset")
-        url = parse_url(_required(query, "url"))
-        part = Part(
-            _number(query, "part", 1, MAX_PARTS),
-            _number(query, "offset", 0, MAX_PARTS * MAX_BODY_BYTES),
-            body_size(request),
-        )
-        chunks, md5 = stream_body(request), body_md5(request)
+        query = Query(request, "url", "part", "offset")
+        url = parse_url(query["url"])
+        offset = whole_number(query["offset"], "offset", range(MAX_PARTS * MAX_BODY_BYTES + 1))
+        part = Part(part_number(query["part"]), offset, _body_size(request))
+        chunks, md5 = stream_body(request), _body_md5(request)
         tag = await self._objects.put_part(url, upload_id, part, chunks, md5)
         return {"size": part.size, "tag": tag}
 
     async def _finish(self, request: web.BaseRequest, upload_id: str) -> object:
-        fields = await self._read(request, _Finish)
-        url = parse_url(fields.url)
-        options = await write_options(self._objects, url, fields.headers.items())
+        fields, url, options = await self._read(request, _Finish)
         offsets = list(accumulate((part.size for part in fields.parts), initial=0))
         parts = [Part(n + 1, offsets[n], it.size, it.tag) for n, it in enumerate(fields.parts)]
         written = await self._objects.finish_upload(url, upload_id, parts, options)
         return _describe(url, offsets[-1], written)
 
     async def _abort(self, request: web.BaseRequest, upload_id: str) -> object:
-        url = parse_url(_required(query_of(request, "url"), "url"))
+        url = parse_url(Query(request, "url")["url"])
         await self._objects.abort_upload(url, upload_id)
         return {"url": str(url)}
 
-    async def _read(self, request: web.BaseRequest, kind: type[T]) -> T:
-        with Body(request, self._bodies, _MAX_JSON_BYTES, "use fewer, larger parts") as body:
-            text = b"".join([data async for data in body])
-        try:
-            return msgspec.json.decode(text.decode("utf-8-sig"), type=kind)
-        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+    async def _read(
+        self, request: web.BaseRequest, kind: type[T]
+    ) -> tuple[T, ObjectUrl, WriteOptions]:
+        cure = "use fewer, larger parts"
+        fields = await read_fields(request, self._bodies, kind, _MAX_JSON_BYTES, cure)
+        url = parse_url(fields.url)
+        return fields, url, await self._options(url, fields.headers.items())
+
+    async def _options(self, url: ObjectUrl, headers: Iterable[tuple[str, str]]) -> WriteOptions:
+        stored: dict[str, str] = {}
+        metadata: dict[str, str] = {}
+        conditions: dict[str, str] = {}
+        prefix = METADATA_PREFIXES[url.store]
+        for given, value in headers:
+            name = given.lower()
+            if name in CONTENT_HEADERS:
+                stored[name] = check_header(name, value)
+            elif name.startswith(prefix) and name != prefix:
+                metadata[name.removeprefix(prefix)] = check_header(name, value)
+            elif name in ("if-match", "if-none-match"):
+                conditions[name] = value.strip()
+            elif _NOT_IMPLEMENTED.fullmatch(name):
+                raise InvalidRequestError(
+                    f"this route does not take the header {shown(given)}: metadata begins with "
+                    f"{prefix}, and the S3 and GCS ports take the stores' own options"
+                )
+        if len(conditions) > 1 or conditions.get("if-none-match", "*") != "*":
             raise InvalidRequestError(
-                f'{shown(str(error))}: send JSON such as {{"url": "s3://bucket/key"}}, and to '
-                'finish add "parts", the answers to the parts in order'
-            ) from None
+                "a write takes one condition: If-Match with an ETag, or If-None-Match: *"
+            )
+        version = ABSENT if conditions else None
+        if "if-match" in conditions:
+            version = await self._objects.version_with(url, conditions["if-match"])
+        return WriteOptions(
+            headers=tuple(stored.items()), metadata=tuple(metadata.items()), if_version=version
+        )
 
 
 def _describe(url: ObjectUrl, size: int, written: Written) -> dict[str, object]:
@@ -131,16 +159,24 @@ def _describe(url: ObjectUrl, size: int, written: Written) -> dict[str, object]:
     return {"url": str(url), "size": size, "etag": written.etag, "modified_at": modified_at}
 
 
-def _required(query: dict[str, str], name: str) -> str:
-    if name not in query:
-        raise InvalidRequestError(f"the query lacks {name}=: add it, percent-encoded")
-    return query[name]
-
-
-def _number(query: dict[str, str], name: str, least: int, most: int) -> int:
-    text = _required(query, name)
-    if not (text.isdecimal() and len(text) <= 20 and least <= int(text) <= most):
-        raise InvalidRequestError(
-            f"{name}={shown(text)} is out of range: use a whole number from {least} to {most:,}"
+def _body_size(request: web.BaseRequest) -> int:
+    size = request.content_length
+    if size is None:
+        raise InvalidRequestError("a write needs a Content-Length: send one, or upload in parts")
+    if size > MAX_BODY_BYTES:
+        raise LimitExceededError(
+            f"the body has {size:,} bytes, and the limit is {MAX_BODY_BYTES:,}: upload it in parts"
         )
-    return int(text)
+    return size
+
+
+def _body_md5(request: web.BaseRequest) -> str | None:
+    md5 = request.headers.get(hdrs.CONTENT_MD5)
+    try:
+        if md5 is None or len(base64.b64decode(md5, validate=True)) == 16:
+            return md5
+    except ValueError:
+        pass
+    raise InvalidRequestError(
+        f"{shown(str(md5))} is no Content-MD5: send the digest's 16 bytes in base64"
+    )

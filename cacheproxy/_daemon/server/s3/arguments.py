@@ -3,21 +3,11 @@
 from collections.abc import Collection
 from urllib.parse import quote
 
-from cacheproxy._daemon.server.s3.documents import not_implemented
-from cacheproxy._daemon.server.s3.payload import (
-    CHECKSUM_HEADERS,
-    FRAMING_HEADERS,
-    stored_encoding,
-)
-from cacheproxy._daemon.server.s3.requests import (
-    CONTENT_HEADERS,
-    CUSTOMER_KEY,
-    EXPECTED_OWNER,
-    S3Request,
-    object_url,
-    parse_query,
-    whole_number,
-)
+from cacheproxy._daemon.server.headers import CONTENT_HEADERS
+from cacheproxy._daemon.server.requests import StoreRequest, parse_query
+from cacheproxy._daemon.server.s3.payload import CHECKSUM_HEADERS, FRAMING_HEADERS, stored_encoding
+from cacheproxy._daemon.server.s3.requests import CUSTOMER_KEY, EXPECTED_OWNER, object_url
+from cacheproxy._daemon.server.statuses import not_implemented
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.urls import ObjectUrl, percent_decode, shown
 
@@ -27,7 +17,6 @@ _METADATA = "x-amz-meta-"
 _ACL = "x-amz-acl"
 # --allow-write lends the right to write, not the right to publish.
 _PRIVATE_ACLS = ("private", "bucket-owner-read", "bucket-owner-full-control")
-_MAX_PARTS = 10_000
 
 _CONDITIONS = frozenset({"if-match", "if-none-match"})
 _CHOICE_OF_CHECKSUM = frozenset({"x-amz-checksum-algorithm", "x-amz-checksum-type"})
@@ -68,7 +57,7 @@ COMPLETE = (PUT_PART | _CONDITIONS | {"x-amz-mp-object-size"}) - {"content-md5"}
 
 
 def passed_headers(
-    request: S3Request, names: Collection[str] = (), parameters: Collection[str] = ()
+    request: StoreRequest, names: Collection[str] = (), parameters: Collection[str] = ()
 ) -> dict[str, str]:
     """Refuse the request unless it keeps to these names, and give the headers to send on."""
     names = {EXPECTED_OWNER, *names}
@@ -97,10 +86,3 @@ def take_source(headers: dict[str, str]) -> ObjectUrl:
     version = "" if version_id is None else f"?versionId={quote(version_id, safe='')}"
     headers[COPY_SOURCE] = f"/{bucket}/{quote(key)}{version}"
     return source
-
-
-def part_number(text: str) -> int:
-    number = whole_number(text.strip(), "the part number")
-    if not 1 <= number <= _MAX_PARTS:
-        raise InvalidRequestError(f"the part number is {number}: use 1 to {_MAX_PARTS:,}")
-    return number

@@ -2,7 +2,7 @@
 
 import re
 
-from cacheproxy._daemon.server.s3.documents import S3Error
+from cacheproxy._daemon.server.statuses import S3Error
 
 # The signature of a chunk is for the daemon's port, not for the origin, so it is dropped.
 _SIZE_LINE = re.compile(rb"([0-9A-Fa-f]{1,16})(?:;[^\r\n]*)?\r\n")

@@ -1,18 +1,17 @@
 """ListObjects, versions 1 and 2. The XML API of GCS lists in the same way."""
 
 from collections.abc import Callable, Mapping
-from functools import lru_cache
-from time import gmtime, strftime
+from functools import partial
 from urllib.parse import quote_plus
 
 from aiohttp import web
 
 from cacheproxy._daemon.model import ListedObject, ListPage
+from cacheproxy._daemon.server.headers import iso_date
+from cacheproxy._daemon.server.requests import StoreRequest, whole_number
 from cacheproxy._daemon.server.s3.documents import as_text, elements, xml_response
-from cacheproxy._daemon.server.s3.requests import whole_number
-from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol.errors import InvalidRequestError
-from cacheproxy._protocol.urls import ObjectUrl, make_url, shown
+from cacheproxy._protocol.urls import make_url, shown
 
 _BOTH = ("prefix", "delimiter", "max-keys", "encoding-type")
 PARAMETERS = frozenset(
@@ -21,9 +20,8 @@ PARAMETERS = frozenset(
 _PAGE_KEYS = 1000
 
 
-async def answer_listing(
-    service: CacheService, bucket: ObjectUrl, query: Mapping[str, str]
-) -> web.Response:
+async def answer_listing(request: StoreRequest) -> web.Response:
+    bucket, query = request.url, request.query
     prefix = make_url(bucket.store, bucket.bucket, query.get("prefix", ""))
     delimiter = query.get("delimiter", "")
     max_keys = whole_number(query.get("max-keys") or str(_PAGE_KEYS), "max-keys")
@@ -34,7 +32,7 @@ async def answer_listing(
 
     next_token = token
     while True:
-        page = await service.list_page(
+        page = await request.service.list_page(
             prefix,
             delimiter=delimiter,
             token=next_token,
@@ -49,7 +47,7 @@ async def answer_listing(
     if not max_keys:
         page = ListPage([], [], None)
 
-    spell = _url_encoded if is_encoded else str
+    spell: Callable[[str], str] = partial(quote_plus, safe="/") if is_encoded else str
     fields: dict[str, str | None] = {"Name": bucket.bucket, "Prefix": spell(prefix.key)}
     if is_v2:
         fields["ContinuationToken"] = token
@@ -80,10 +78,6 @@ def _choice(query: Mapping[str, str], name: str, only_value: str) -> bool:
     return bool(value)
 
 
-def _url_encoded(text: str) -> str:
-    return quote_plus(text, safe="/")
-
-
 def _entry(listed: ListedObject, spell: Callable[[str], str]) -> str:
     info = listed.info
     storage_class = next(
@@ -91,12 +85,7 @@ def _entry(listed: ListedObject, spell: Callable[[str], str]) -> str:
     )
     return (
         f"<Contents><Key>{as_text(spell(listed.key))}</Key>"
-        f"<LastModified>{_iso_date(int(info.modified_at))}</LastModified>"
+        f"<LastModified>{iso_date(int(info.modified_at))}</LastModified>"
         f"<ETag>{as_text(info.etag)}</ETag><Size>{info.size}</Size>"
         f"<StorageClass>{as_text(storage_class)}</StorageClass></Contents>"
     )
-
-
-@lru_cache(maxsize=1024)
-def _iso_date(seconds: int) -> str:
-    return strftime("%Y-%m-%dT%H:%M:%S.000Z", gmtime(seconds))

@@ -8,10 +8,12 @@ from collections.abc import Collection
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from cacheproxy._daemon.server.bodies import BodyBudget
-from cacheproxy._daemon.server.s3.documents import S3Error, elements
+from cacheproxy._daemon.server.requests import StoreRequest
+from cacheproxy._daemon.server.s3.documents import elements
 from cacheproxy._daemon.server.s3.payload import Payload
+from cacheproxy._daemon.server.statuses import S3Error
 from cacheproxy._protocol.errors import CacheProxyError, LimitExceededError
+from cacheproxy._protocol.writes import MAX_PARTS
 
 # 1,000 keys of 1,024 bytes, each byte written as an entity.
 _MAX_BYTES = 8 * 2**20
@@ -29,15 +31,18 @@ class Shape(NamedTuple):
     required: Collection[str]
 
 
+PARTS = Shape("CompleteMultipartUpload", "Part", MAX_PARTS, ("PartNumber", "ETag"))
+DELETIONS = Shape("Delete", "Object", 1000, ("Key",))
+
+
 class Listed(NamedTuple):
     entries: list[Entry]
     # The root's other children.
     options: Entry
 
 
-async def read_list(
-    payload: Payload, checksums: dict[str, str], shape: Shape, budget: BodyBudget
-) -> Listed:
+async def read_list(request: StoreRequest, checksums: dict[str, str], shape: Shape) -> Listed:
+    payload, budget = Payload(request), request.bodies
     if payload.size > _MAX_BYTES:
         raise LimitExceededError(f"the XML is longer than {_MAX_BYTES:,} bytes: list fewer entries")
     reader = _Reader(shape)

@@ -1,18 +1,16 @@
 """The body of an S3 request: its framing taken off, and its checksums tested."""
 
 import re
-from base64 import b64encode
 from collections.abc import AsyncIterator
-from functools import partial
 
 from aiohttp import hdrs
 
 from cacheproxy._daemon.fill.checksums import CRC_NAMES, Digest
 from cacheproxy._daemon.origin.s3.trailers import Trailer
 from cacheproxy._daemon.server.bodies import stream_body
+from cacheproxy._daemon.server.requests import StoreRequest, whole_number
 from cacheproxy._daemon.server.s3.chunks import ChunkDecoder
-from cacheproxy._daemon.server.s3.documents import S3Error, not_implemented
-from cacheproxy._daemon.server.s3.requests import S3Request, whole_number
+from cacheproxy._daemon.server.statuses import S3Error, not_implemented
 from cacheproxy._protocol.urls import shown
 
 _TRAILER = "x-amz-trailer"
@@ -31,7 +29,7 @@ CHECKSUM_HEADERS = frozenset({*_ALGORITHMS, "x-amz-sdk-checksum-algorithm"})
 class Payload:
     """It can be read once. Whatever is wrong with it is raised at its end at the latest."""
 
-    def __init__(self, request: S3Request) -> None:
+    def __init__(self, request: StoreRequest) -> None:
         self._request = request
         headers = request.http.headers
         stated = headers.get(SHA256, "")
@@ -48,8 +46,9 @@ class Payload:
         if name := request.amz.get(_TRAILER, "").strip().lower():
             if not (self._is_chunked and name.startswith("x-amz-") and name in _ALGORITHMS):
                 raise not_implemented(f"the trailer {shown(name, 60)} on this body")
-            self._digest = Digest([_ALGORITHMS[name]])
-            self.trailer = Trailer(name, partial(_in_base64, self._digest, name))
+            algorithm = _ALGORITHMS[name]
+            digest = self._digest = Digest([algorithm])
+            self.trailer = Trailer(name, lambda: digest.in_base64()[algorithm])
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self._decoded() if self._is_chunked else stream_body(self._request.http)
@@ -64,7 +63,7 @@ class Payload:
         if self.sha256 is not None and bytes.fromhex(self.sha256) != digest.value("sha256"):
             raise _mismatch(SHA256, "XAmzContentSHA256Mismatch")
         for name, value in stated.items():
-            if _in_base64(digest, name) != value:
+            if digest.in_base64()[_ALGORITHMS[name]] != value:
                 raise _mismatch(name)
 
     async def _decoded(self) -> AsyncIterator[bytes]:
@@ -90,10 +89,6 @@ def stored_encoding(content_encoding: str) -> str:
     """``aws-chunked`` is of the request, and the rest of the object."""
     parts = content_encoding.split(",")
     return ",".join(part for part in parts if part.strip().lower() != _CHUNKED).strip()
-
-
-def _in_base64(digest: Digest, header: str) -> str:
-    return b64encode(digest.value(_ALGORITHMS[header]) or b"").decode()
 
 
 def _mismatch(name: str, code: str = "BadDigest") -> S3Error:

@@ -1,19 +1,20 @@
-"""The answer to a write that may take the origin minutes, such as a copy."""
+"""The origin's answer to a write, which for a copy or a join may take minutes."""
 
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from cacheproxy._daemon.origin.s3.writes import Headers, Result
-from cacheproxy._daemon.server.headers import PAGE_GUARD_LINES, header_lines
+from cacheproxy._daemon.origin.s3.writes import Acknowledgement, Headers, Result
+from cacheproxy._daemon.server.headers import INERT_LINES, header_lines
 from cacheproxy._daemon.server.reply import Reply
 from cacheproxy._daemon.server.s3.documents import (
     DECLARATION,
-    code_of,
     document,
-    error_xml,
+    elements,
     inner_xml,
+    xml_response,
 )
+from cacheproxy._daemon.server.statuses import s3_status_of
 from cacheproxy._protocol.errors import CacheProxyError
 
 OnWait = Callable[[Headers], Awaitable[None]]
@@ -31,7 +32,8 @@ async def answer_slowly(
     async def on_wait(headers: Headers) -> None:
         nonlocal reply
         if reply is None:
-            reply = Reply(request, 200, _lines(headers), None)
+            lines = header_lines(_own(headers)) + "Content-Type: application/xml\r\n" + INERT_LINES
+            reply = Reply(request, 200, lines, None)
             reply.add(DECLARATION)
         reply.add(b" ")
         await reply.flush()
@@ -41,26 +43,23 @@ async def answer_slowly(
     except CacheProxyError as error:
         if reply is None:
             raise
-        body = error_xml(code_of(error)[1], str(error))
+        body = document("Error", elements(Code=s3_status_of(error)[1], Message=str(error)))
     else:
         if reply is None:
-            return await answer_with(request, result)
-        body = _body(result)
+            return answer_with(result)
+        body = document(result.document.tag, inner_xml(result.document))
     reply.add(body.removeprefix(DECLARATION))
     return await reply.finish()
 
 
-async def answer_with(request: web.BaseRequest, result: Result) -> web.StreamResponse:
-    body = _body(result)
-    reply = Reply(request, 200, _lines(result.headers), len(body))
-    reply.add(body)
-    return await reply.finish()
+def answer_with(result: Result) -> web.Response:
+    return xml_response(result.document.tag, inner_xml(result.document), _own(result.headers))
 
 
-def _body(result: Result) -> bytes:
-    return document(result.document.tag, inner_xml(result.document))
+def acknowledged(done: Acknowledgement, status: int = 200) -> web.Response:
+    etag = [("ETag", done.etag)] if done.etag else []
+    return web.Response(status=status, headers=_own(done.headers) + etag)
 
 
-def _lines(headers: Headers) -> str:
-    own = [(name, value) for name, value in headers if name.startswith("x-amz-")]
-    return header_lines(own) + "Content-Type: application/xml\r\n" + PAGE_GUARD_LINES
+def _own(headers: Headers) -> Headers:
+    return [(name, value) for name, value in headers if name.startswith("x-amz-")]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cacheproxy._daemon.server.native.documents import MAX_PART_BYTES, Document, check_entries
-from cacheproxy._daemon.server.native.manifests import POST
+from cacheproxy._daemon.server.native.manifests import Post
 from cacheproxy._protocol.errors import InvalidRequestError, LimitExceededError
 
 GOOD = '"s3://data/a",'
@@ -26,7 +26,7 @@ documents = st.builds(
 
 def parse(text, slice_bytes=2**14):
     data = text if isinstance(text, bytes) else text.encode()
-    document, entries = Document(POST), []
+    document, entries = Document(Post), []
     for start in range(0, len(data), slice_bytes):
         if run := document.feed(data[start : start + slice_bytes]):
             check_entries(run)
@@ -114,7 +114,7 @@ def test_a_malformed_body_gets_the_cause_and_an_example(text, words):
     with pytest.raises(InvalidRequestError) as caught:
         parse(text)
     assert words in str(caught.value)
-    assert POST.example in str(caught.value)
+    assert Post.example in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_a_malformed_body_gets_the_cause_and_an_example(text, words):
     ],
 )
 def test_depth_and_length_are_refused_within_two_slices(start, filler, error):
-    document = Document(POST)
+    document = Document(Post)
     endless = filler * (MAX_PART_BYTES // len(filler))
     with pytest.raises(error):
         list(map(document.feed, [start + endless[100:], endless]))

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from cacheproxy._daemon.server import bodies
-from cacheproxy._daemon.server.native import manifests
+from cacheproxy._daemon.server.native import documents, manifests
 from cacheproxy._protocol.limits import MAX_MANIFEST_REQUEST_BYTES
 from tests.support.daemons import eventually, exchange
 
@@ -98,7 +98,7 @@ def test_a_body_that_stops_coming_is_given_up(daemon, monkeypatch):
 
 
 def test_the_loop_turns_between_short_runs_of_a_long_manifest(bucket, daemon, monkeypatch):
-    turns, seen, check = [0], [], manifests.check_entries
+    turns, seen, check = [0], [], documents.check_entries
 
     def count_turns():
         turns[0] += 1
@@ -109,7 +109,7 @@ def test_the_loop_turns_between_short_runs_of_a_long_manifest(bucket, daemon, mo
         seen.append((turns[0], len(run.items)))
         check(run)
 
-    monkeypatch.setattr(manifests, "check_entries", recording)
+    monkeypatch.setattr(documents, "check_entries", recording)
     daemon.call(count_turns)
     with bucket.hold():
         post(daemon, [f"s3://data/{number:020}" for number in range(50_000)])

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cacheproxy._daemon.server.s3.chunks import ChunkDecoder
-from cacheproxy._daemon.server.s3.documents import S3Error
+from cacheproxy._daemon.server.statuses import S3Error
 
 
 def decode(body: bytes, step: int) -> tuple[bytes, dict[str, str]]:
