@@ -14,7 +14,8 @@ SPACES = " "
 _PADDING = " \t\xa0\u200b\u3000\n"
 _LINE = re.compile(r".*\n|.+")
 _COMMENT = re.compile(r"\s*(#+|//)( |$)")
-_QUOTED = r'"(?:[^"]++|"")*+"'
+# Groups repeat as (?>(...)*), since Python 3.11.2 (Debian 12) ends (...)*+ at the wrong place.
+_QUOTED = r'"(?>(?:[^"]++|"")*)"'
 _ID = re.compile(r"(?=\D*\d)(?=[^A-Za-z]*[A-Za-z])[\w-]+")
 
 
@@ -134,8 +135,8 @@ def _grammar(separator: str) -> tuple[re.Pattern[str], ...]:
     cell = rf'(?:{padding}{_QUOTED}{padding}|(?!{padding}")[^{mark}\n]*+)'
     return (
         re.compile(rf"((?:{padding}{_QUOTED})?[^{mark}\n]*+)(?:{mark}|\n|\Z)"),
-        re.compile(rf"{cell}(?:{mark}{cell})*+(?:\n|\Z)"),
-        re.compile(rf'(?:{cell}{mark})*+{padding}"((?:[^"]++|"")*+)'),
+        re.compile(rf"{cell}(?>(?:{mark}{cell})*)(?:\n|\Z)"),
+        re.compile(rf'(?>(?:{cell}{mark})*){padding}"((?>(?:[^"]++|"")*))'),
     )
 
 
