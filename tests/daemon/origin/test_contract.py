@@ -22,6 +22,7 @@ from cacheproxy._protocol.errors import (
     OriginUnavailableError,
     RangeNotSatisfiableError,
 )
+from cacheproxy._protocol.globs import Glob
 from cacheproxy._protocol.urls import ObjectUrl
 from tests.daemon.origin.scripted import body_of, fetch
 
@@ -265,8 +266,8 @@ async def test_walks_find_everything_in_order(site):
         return site.origin.list_page(prefix.bucket, prefix.key, **arguments, limit=4)
 
     for pattern, expected in [("set/", keys), ("set/*/3.jpg", keys[3::5])]:
-        url = ObjectUrl(site.server.store, site.bucket, pattern)
-        batches = walk(list_page, url, glob="*" in pattern)
+        url = ObjectUrl(site.server.store, site.bucket, "set/")
+        batches = walk(list_page, url, glob=Glob(pattern) if "*" in pattern else None)
         assert [listed.key async for batch in batches for listed in batch] == expected
 
 
