@@ -5,7 +5,7 @@ import logging
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, Protocol, TypeGuard
 from urllib.parse import unquote, urlencode
 
 from cacheproxy._client.connections import Answer, AnswerCutError
@@ -21,9 +21,6 @@ from cacheproxy._protocol.errors import (
 )
 from cacheproxy._protocol.globs import is_glob, no_match
 from cacheproxy._protocol.urls import shown
-
-if TYPE_CHECKING:
-    from cacheproxy._client.client import Client
 
 _log = logging.getLogger("cacheproxy")
 
@@ -102,7 +99,15 @@ class Listing(Iterator[ObjectInfo | Folder]):
                 return
 
 
-def glob_matches(client: "Client", text: str) -> Listing | None:
+class Lister(Protocol):
+    """What listing needs of a ``Client``."""
+
+    _transport: Transport
+
+    def exists(self, url: str) -> bool: ...
+
+
+def glob_matches(client: Lister, text: str) -> Listing | None:
     """The matches if the daemon reads ``text`` as a glob, or None if it stands as written."""
     if not is_glob(text):
         return None
@@ -120,14 +125,14 @@ def glob_matches(client: "Client", text: str) -> Listing | None:
     return None
 
 
-def is_read_as_glob(client: "Client", text: str) -> bool:
+def is_read_as_glob(client: Lister, text: str) -> bool:
     if (matches := glob_matches(client, text)) is not None:
         matches.close()
     return matches is not None
 
 
 def scan(
-    client: "Client", text: str, *, glob: bool, recursive: bool, strict: bool, markers: bool
+    client: Lister, text: str, *, glob: bool, recursive: bool, strict: bool, markers: bool
 ) -> Generator[ObjectInfo | Folder, None, None]:
     matches = glob_matches(client, text) if glob else None
     listing = matches or Listing(client._transport, text, glob=False, recursive=recursive)
