@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from awscrt.checksums import crc64nvme
 
-from cacheproxy._daemon.cache.persistence import Ledger
+from cacheproxy._daemon.cache.persistence import Persistence
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.registry import endpoint_of
 from cacheproxy._daemon.settings import OriginSettings
@@ -70,7 +70,7 @@ class Prefilled(NamedTuple):
     def _write_catalogue(self) -> None:
         endpoints = {"s3": endpoint_of(OriginSettings(s3_endpoint=self.endpoint), "s3")}
         with self._catalogue() as catalogue:
-            persistence = Ledger(catalogue, endpoints, note_error=print)
+            persistence = Persistence({}, catalogue, endpoints, note_error=print)
             for first in range(0, self.count, _ROWS_A_BATCH):
                 numbers = range(first, min(self.count, first + _ROWS_A_BATCH))
                 catalogue.write((persistence.key_of(url_of(n)), _row(n)) for n in numbers)

@@ -19,7 +19,6 @@ from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.metrics import register_metrics
 from cacheproxy._daemon.origin.identity import identity_of
 from cacheproxy._daemon.origin.registry import endpoint_of
-from cacheproxy._daemon.prefetch.advice import warn_of_bucket
 from cacheproxy._daemon.server.connections import Connections, connection_limit
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.gcs.front import GcsFront
@@ -83,7 +82,6 @@ async def serving(
         service = CacheService(replace(settings.service, origin=origin), Counters(), clock=clock)
         await service.start()
         stack.push_async_callback(service.close)
-        service.jobs.on_latency.append(warn_of_bucket)
 
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         connections = Connections(connection_limit(descriptors))

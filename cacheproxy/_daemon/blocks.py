@@ -5,6 +5,7 @@ passes would otherwise stall the loop. Whoever links them in a cycle must unlink
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 from msgspec import Struct
@@ -29,6 +30,16 @@ def blocks_between(start: int, end: int) -> range:
     return range(start // BLOCK_BYTES, max(start, end - 1) // BLOCK_BYTES + 1)
 
 
+@dataclass(slots=True)
+class Evidence:
+    """What is known of a large object's blocks, toward the checksum of the whole."""
+
+    # By block and algorithm. A block that was cached without a fetch has none.
+    crcs: dict[int, dict[str, int]]
+    passed: bool = False
+    failed: bool = False
+
+
 class CachedObject(Struct, gc=False, eq=False):
     """One version of an object, with whichever of its blocks are on the disk."""
 
@@ -40,7 +51,7 @@ class CachedObject(Struct, gc=False, eq=False):
     checked_at: float
     trusted_for_s: float
     # Of a large object: what is known toward the checksum of the whole.
-    evidence: Any = None
+    evidence: "Evidence | None" = None
     # A small object's only block stands alone: a dict would double what the object costs.
     _blocks: "Block | dict[int, Block] | None" = None
 

@@ -1,22 +1,22 @@
-"""The service as the fronts see it. Each call that names an object checks access first."""
+"""All that the fronts see of the daemon. Each call that names an object checks access first."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import takewhile
+from math import inf
 
 from cacheproxy._daemon.access import Access, AllowedUrl, Use, whole_buckets
-from cacheproxy._daemon.blocks import block_count, block_length
 from cacheproxy._daemon.cache.blockstore import BlockStore
 from cacheproxy._daemon.cache.index import file_of
 from cacheproxy._daemon.cache.storage import Storage
 from cacheproxy._daemon.clock import Clock
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.fill.fetcher import Fetcher
+from cacheproxy._daemon.fill.finder import Finder
 from cacheproxy._daemon.fill.listings import BulkRevalidation, Listings
 from cacheproxy._daemon.fill.memory import MemoryBudget
 from cacheproxy._daemon.fill.revalidator import Revalidator
-from cacheproxy._daemon.fill.versions import Versions
 from cacheproxy._daemon.model import ListedObject, ListPage, ObjectInfo
 from cacheproxy._daemon.origin.base import Origin
 from cacheproxy._daemon.origin.client import Call, Open, T
@@ -25,21 +25,18 @@ from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.policy.freshness import Freshness
 from cacheproxy._daemon.policy.readahead import Runs
 from cacheproxy._daemon.prefetch.autowarm import AutoWarm
-from cacheproxy._daemon.prefetch.errands import Errands
 from cacheproxy._daemon.prefetch.jobs import Jobs
-from cacheproxy._daemon.prefetch.manifest import Lease
 from cacheproxy._daemon.prefetch.runner import Runner
 from cacheproxy._daemon.prefetch.scheduler import Scheduler
 from cacheproxy._daemon.read.accounting import Accounting
 from cacheproxy._daemon.read.direct import Direct
-from cacheproxy._daemon.read.direct_blocks import DirectBlocks
 from cacheproxy._daemon.read.reader import Reader
 from cacheproxy._daemon.read.sources import Sources
 from cacheproxy._daemon.read.stream import Read
 from cacheproxy._daemon.settings import ServiceSettings
 from cacheproxy._daemon.status import Usage
-from cacheproxy._daemon.store.files import StoredFile
 from cacheproxy._daemon.tasks import Tasks
+from cacheproxy._daemon.write.objects import ObjectWriter
 from cacheproxy._daemon.write.writer import Writer
 from cacheproxy._protocol.errors import OriginTimeoutError
 from cacheproxy._protocol.globs import is_glob
@@ -64,7 +61,6 @@ class CacheService:
         self.memory = MemoryBudget(settings.fill_memory_bytes)
         self._tasks = Tasks()
         self.origins = Origins(settings, counters, self._tasks)
-        self.writes = Writer(self)
 
     async def start(self) -> None:
         """Raises ``StartupError``. The index goes on loading in the background."""
@@ -81,11 +77,12 @@ class CacheService:
     async def close(self) -> None:
         self.jobs.close()
         await self.writes.close()
+        self._revalidator.end_doubts(inf)
         await self.workers.close()
         # Fills that are being written are as good as done.
         await self.cache.settle()
         await self._tasks.close()
-        self._fills.close()
+        self._fetcher.close()
         await self._storage.close()
         await self.origins.close()
 
@@ -154,48 +151,21 @@ class CacheService:
         await self.recovery.load_under(str(url._replace(key=literal) if may_glob else url))
         # What has just been read may still be on its way to the disk, and counts too.
         await self.cache.settle()
-        known = Cached([*self._versions.pending, *self.cache.objects], url)
+        known = Cached([*self._revalidator.pending, *self.cache.urls()], url)
         pattern = await read_pattern(url, known) if may_glob else Pattern(url)
         self._listings.forget(str(pattern.prefix))
         objects = size = 0
         async for text in known.matches(pattern):
-            if (cached := self.cache.objects.get(text)) and cached.has_blocks:
+            if (cached := self.cache.get(text)) and cached.has_blocks:
                 objects += 1
                 size += sum(block.length for block in cached.blocks())
-            self._versions.forget(text)
+            self._revalidator.forget(text)
         await self.cache.settle()
         return objects, size
 
     async def settle(self) -> None:
         """Wait until the disk and the catalogue show what the index does."""
         await self.cache.settle()
-
-    def forget(self, url: str) -> None:
-        """The object may have changed: nothing known of it, or under way for it, holds."""
-        self._listings.forget(url)
-        self._versions.forget(url)
-
-    def doubt(self, url: str) -> None:
-        """Keep the object's bytes, and have its next reader ask the origin first."""
-        self._listings.forget(url)
-        self._versions.doubt(url)
-
-    def adopt(
-        self, url: str, info: ObjectInfo, files: Mapping[int, StoredFile], asked_at: float
-    ) -> None:
-        """Take the blocks of a version that was just written."""
-        cache, known = self.cache, self.cache.objects.get(url)
-        cached = self._versions.learn(url, info, asked_at)
-        if cached is not known:
-            # Another write may have overtaken this one, so the next reader asks first.
-            self._versions.distrust(cached)
-        for index, file in files.items():
-            fits = index < block_count(info.size) and file.length == block_length(info.size, index)
-            if fits and self._fills.is_missing(cached, index):
-                cache.eviction.add(cache.add_block(cached, index, file), self.clock())
-                cache.persistence.note_change(url)
-            else:
-                cache.volume.delete(file)
 
     def usage(self) -> Usage:
         space = self.cache.space
@@ -208,7 +178,7 @@ class CacheService:
             blocks=self.cache.blocks,
             loading=self.recovery.is_loading,
             disk_healthy=self.cache.volume.is_healthy,
-            fills=len(self._fills) + len(self._versions.pending),
+            fills=len(self._fetcher) + len(self._revalidator.pending),
             fill_memory_bytes=self.memory.used_bytes,
         )
 
@@ -220,12 +190,13 @@ class CacheService:
     def audit(self) -> list[str]:
         """What is amiss, for a service that has nothing to do."""
         cache, space = self.cache, self.cache.space
-        blocks = [block for cached in cache.objects.values() for block in cached.blocks()]
+        known = filter(None, map(cache.get, cache.urls()))
+        blocks = [block for cached in known for block in cached.blocks()]
         files = [*map(file_of, blocks), *cache.volume.undeleted]
         charged_bytes = sum(space.charge(file.url, file.length) for file in files)
         surplus = {
-            "checks": len(self._versions.pending),
-            "fills": len(self._fills),
+            "checks": len(self._revalidator.pending),
+            "fills": len(self._fetcher),
             "bytes of memory": self.memory.used_bytes,
             "reserved bytes": space.reserved_bytes,
             "open files": cache.volume.open_files,
@@ -241,52 +212,41 @@ class CacheService:
     def _assemble(self, freshness: Freshness) -> None:
         settings, counters, clock, tasks = self.settings, self.counters, self.clock, self._tasks
         origins, access, memory = self.origins, self._access, self.memory
-        in_doubt = self.writes.in_doubt
         cache = self.cache = self._storage.cache
         recovery = self.recovery = self._storage.recovery
-        versions = self._versions = Versions(cache, freshness, counters)
-        fills = self._fills = Fetcher(cache, versions, origins, memory, tasks, counters, clock)
-        listings = self._listings = Listings(
-            origins, versions, recovery, freshness, clock, self.writes.in_doubt
-        )
+
+        revalidator = self._revalidator = Revalidator(cache, freshness, counters)
+        listings = self._listings = Listings(origins, revalidator, recovery, freshness, clock)
         bulk = BulkRevalidation(listings, access, tasks, clock)
-        revalidator = self.revalidator = Revalidator(
-            cache, recovery, versions, fills, bulk, origins, tasks, clock, in_doubt
-        )
-        leases: dict[str, Lease] = {}
-        runner = Runner(cache, revalidator, fills, origins, tasks, clock)
-        errands = Errands(runner, cache, recovery, versions, fills, origins, tasks, clock, in_doubt)
-        self.workers = errands.workers
+        fetcher = self._fetcher = Fetcher(cache, revalidator, origins, memory, tasks, counters)
+        finder = Finder(cache, recovery, revalidator, fetcher, bulk, origins, tasks, clock)
+        self.workers = fetcher.workers
+
+        runner = Runner(cache, revalidator, finder, fetcher, tasks, clock)
         with_tls = [s for s, url in self._storage.endpoints.items() if url.startswith("https:")]
         scheduler = Scheduler(
-            leases,
-            runner,
-            errands,
-            cache,
-            access,
-            origins,
-            memory,
-            tasks,
-            counters,
-            clock,
-            with_tls,
+            runner, cache, access, origins, memory, tasks, counters, clock, with_tls
         )
-        jobs = self.jobs = Jobs(settings, leases, scheduler, cache, clock)
-        versions.on_change = jobs.note_change
+        jobs = self.jobs = Jobs(settings, scheduler, cache, clock)
+        revalidator.on_change = jobs.note_change
         self._storage.on_admitting = scheduler.wake
         auto_warm = AutoWarm(settings.auto_warm, jobs, listings, cache, access, tasks, clock)
-        self.accounting = Accounting(cache, jobs, counters, clock)
-        sources = Sources(cache, fills, self.accounting, Runs(), BlockStore(cache, clock))
-        self._reader = Reader(sources, revalidator, access, origins, auto_warm)
-        self.read_now = self._reader.now
-        self.read_many_now = self._reader.many_now
-        self.bring_in = self._reader.bring_in
-        self.direct = Direct(sources, self._reader, versions)
-        self.direct_blocks = DirectBlocks(sources, revalidator)
+
+        accounting, store = Accounting(cache, jobs, counters, clock), BlockStore(cache, clock)
+        sources = Sources(cache, revalidator, fetcher, accounting, Runs(), store)
+        reader = self._reader = Reader(sources, finder, access, auto_warm)
+        self.read_now, self.read_many_now = reader.now, reader.many_now
+        self.bring_in = reader.bring_in
+        self.direct = Direct(sources, reader)
+
+        self.writes = Writer(cache, memory, revalidator, listings, origins, access, counters, clock)
+        self.object_writes = ObjectWriter(self.writes, self.stat)
 
     async def _tend_jobs(self) -> None:
         self.jobs.expire()
         self.writes.keep_house()
+        self.object_writes.expire()
+        self._revalidator.end_doubts(self.clock())
         self.workers.keep_house()
         self.jobs.scheduler.wake()
 

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import StreamReader
 
 from cacheproxy import Client
-from cacheproxy._daemon.fill import fetcher
+from cacheproxy._daemon.fill import fetcher, pipeline
 from cacheproxy._daemon.origin.transfer import Transfer
 from cacheproxy._daemon.service import CacheService
 from tests.faults.readers import attempt, is_retryable, outcome, post, put_many, read, wrong_among
@@ -78,7 +78,7 @@ def test_a_fill_that_the_system_refuses_memory_becomes_a_plain_stream(bucket, da
     def refuse(size):
         raise MemoryError
 
-    monkeypatch.setattr(fetcher, "bytearray", refuse, raising=False)
+    monkeypatch.setattr(pipeline, "bytearray", refuse, raising=False)
     assert not wrong_among(daemon, put_many(bucket, 2, 5 * MIB))
 
 
@@ -120,7 +120,7 @@ def test_fewer_fills_run_at_once_after_the_system_refuses_memory(bucket, daemon,
             raise MemoryError
         return bytearray(size)
 
-    monkeypatch.setattr(fetcher, "bytearray", allocate, raising=False)
+    monkeypatch.setattr(pipeline, "bytearray", allocate, raising=False)
     with ThreadPoolExecutor(1) as thread, bucket.hold(op="get", after_bytes=1000) as gate:
         wrong = thread.submit(wrong_among, daemon, bodies, readers=8)
         eventually(lambda: memory.waiting)

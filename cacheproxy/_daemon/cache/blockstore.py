@@ -1,9 +1,10 @@
-"""Which block files may go to a reader unread: by ``sendfile``, or by a client's own read.
+"""Reads cached blocks, and owns what is verified of them.
 
-Bytes that pass through the daemon are checksummed each time. These do not, so they rest on an
-earlier checksum, which holds for the pages that were in memory then and not for the disk under
-them. It ends when a page is seen to be gone, when the file's time of change differs, and after
-``_VERIFIED_FOR_S``, since another program may have brought a page back from the disk unseen.
+Bytes that pass through the daemon are checksummed each time. Those that go by ``sendfile``, or by
+a client's own read, rest on an earlier checksum, which holds for the pages that were in memory
+then and not for the disk under them. It ends when a page is seen to be gone, when the file's time
+of change differs, and after ``_VERIFIED_FOR_S``, since another program may have brought a page
+back from the disk unseen.
 """
 
 import asyncio
@@ -15,7 +16,7 @@ from collections.abc import Callable
 
 from cacheproxy._daemon.blocks import Block
 from cacheproxy._daemon.cache.index import CacheIndex, file_of
-from cacheproxy._daemon.store.files import SMALL_BYTES, DamagedBlockError, seal_ns
+from cacheproxy._daemon.store.files import CHUNK_BYTES, SMALL_BYTES, DamagedBlockError, seal_ns
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,33 @@ class BlockStore:
         self._files = cache.volume.files
         self._clock = clock
         self._has_warned = False
+
+    def read_now(self, block: Block) -> memoryview | None:
+        """A small block, checksummed. None if that would wait for the disk, or fails."""
+        try:
+            return self._files.read_small(block.file_id, block.owner.url, block.length)
+        except (OSError, DamagedBlockError):
+            mark_unverified(block)
+            return None
+
+    async def read_part(self, block: Block, fd: int, offset: int, count: int) -> bytearray:
+        """At most ``SMALL_BYTES`` of an open file, checksummed."""
+        if not block.running_crcs:
+            await self.verify(block, fd, for_parts=True)
+        # Missing pages must be noticed now: the kernel reads ahead of what is checksummed here.
+        self.is_verified_through(block, fd)
+        if count > SMALL_BYTES:
+            count = SMALL_BYTES - offset % CHUNK_BYTES
+        return await self._volume.read_part(file_of(block), offset, count, block.running_crcs)
+
+    async def may_send_file(self, block: Block, fd: int, count: int) -> bool:
+        if self.is_verified_through(block, fd) and not block.was_granted:
+            return True
+        # From the disk, a range should not cost its whole block each time.
+        if block.running_crcs and not self._files.is_in_memory(fd, block.length):
+            return False
+        await self.verify(block, fd, for_parts=count < block.length)
+        return self.is_verified_through(block, fd)
 
     def was_verified(self, block: Block | None) -> bool:
         """As far as is known without a look at its file. Also whether it is still cached."""

@@ -27,12 +27,13 @@ _TAG_CHARS = 16
 class Persistence:
     def __init__(
         self,
+        objects: Mapping[str, CachedObject],
         catalogue: Catalogue,
         endpoints: Mapping[str, str],
         note_error: Callable[[BaseException], None],
     ) -> None:
         self.catalogue = catalogue
-        self.objects: dict[str, CachedObject] = {}
+        self._objects = objects
         # While the index loads: the names whose rows are out of date or have been read already.
         self.overtaken: set[str] | None = set()
         self._tags = {
@@ -121,12 +122,15 @@ class Persistence:
         if not await self.call(self.catalogue.start_afresh):
             return False
         self._is_broken = False
-        self._changed = dict.fromkeys(self.objects)
+        self._changed = dict.fromkeys(self._objects)
         return True
 
     def _row(self, name: str) -> Row | None:
-        cached = self.objects.get(name)
+        cached = self._objects.get(name)
         if cached is None or not cached.has_blocks:
             return None
         files = [(block.index, block.file_id) for block in cached.blocks()]
-        return Row(pack_info(cached.info), cached.checked_at, files)
+        # So that after a restart the whole can be checked with no block read again.
+        known = {} if cached.evidence is None else cached.evidence.crcs
+        crcs = [(index, *crc) for index, _ in files for crc in known.get(index, {}).items()]
+        return Row(pack_info(cached.info), cached.checked_at, files, crcs)

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from msgspec import DecodeError
 
-from cacheproxy._daemon.blocks import Block, CachedObject, block_count, block_length
+from cacheproxy._daemon.blocks import Block, CachedObject, Evidence, block_count, block_length
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.cache.persistence import FOREIGN
 from cacheproxy._daemon.policy.freshness import Freshness
@@ -61,7 +61,7 @@ class Recovery:
             self._summary = Summary(0, 0)
         if self._summary is not None:
             self._unloaded_bytes = self._summary.used_bytes
-            self._cache.space.used_bytes += self._unloaded_bytes
+            self._cache.space.count(self._unloaded_bytes)
 
     @property
     def knows_usage(self) -> bool:
@@ -69,10 +69,10 @@ class Recovery:
 
     async def look_up(self, urls: Iterable[str]) -> None:
         """Bring these objects into the index ahead of their turn."""
-        overtaken, objects = self._persistence.overtaken, self._cache.objects
+        overtaken = self._persistence.overtaken
         if overtaken is None:
             return
-        wanted = [url for url in urls if url not in objects and url not in overtaken]
+        wanted = [url for url in urls if url not in self._cache and url not in overtaken]
         if wanted:
             keys = [self._persistence.key_of(url) for url in wanted]
             rows = None
@@ -100,7 +100,7 @@ class Recovery:
         if self._summary is not None:
             await self._restore_recency(self._summary.recency_chunks)
         await self._reconcile()
-        self._cache.space.used_bytes -= self._unloaded_bytes
+        self._cache.space.count(-self._unloaded_bytes)
         self._unloaded_bytes = 0
         self.is_loading = False
         self.loaded.set()
@@ -109,7 +109,7 @@ class Recovery:
         """For a folder that others have changed under the daemon."""
         if self.is_loading:
             return
-        for some in _blocks_in_turns(self._cache, list(self._cache.objects)):
+        for some in _blocks_in_turns(self._cache, self._cache.urls()):
             for block in some:
                 self._file_ids[block.file_id % SHARDS].append(block.file_id)
             await asyncio.sleep(0)
@@ -135,7 +135,7 @@ class Recovery:
                 return True  # Every row is in, and these may have gone out of date since.
             for key, row in batch:
                 name = self._persistence.name_of(key)
-                if row is None and name not in self._cache.objects:
+                if row is None and name not in self._cache:
                     self._persistence.note_change(name)
                 self._restore(name, row)
         return batch is not None
@@ -154,13 +154,13 @@ class Recovery:
             # Their subfolder is gone.
             missing.update(self._file_ids.popitem()[1])
             await asyncio.sleep(0)
-        for some in _blocks_in_turns(cache, list(cache.objects) if missing else ()):
+        for some in _blocks_in_turns(cache, cache.urls() if missing else ()):
             _drop_missing(cache, some, missing)
             await asyncio.sleep(0)
 
     def _restore(self, name: str, row: Row | None) -> None:
         cache, space = self._cache, self._cache.space
-        if row is None or name in cache.objects or name in (self._persistence.overtaken or ()):
+        if row is None or name in cache or name in (self._persistence.overtaken or ()):
             return
         try:
             info = unpack_info(row.packed_info)
@@ -180,19 +180,20 @@ class Recovery:
             file = StoredFile(file_id, name, block_length(info.size, index))
             counted_bytes = min(self._unloaded_bytes, space.charge(name, file.length))
             self._unloaded_bytes -= counted_bytes
-            space.used_bytes -= counted_bytes
+            space.count(-counted_bytes)
             space.take(name, file.length)
             self._file_ids[file_id % SHARDS].append(file_id)
-            block = cache.add_block(cached, index, file)
-            cache.eviction.add(block, self._clock())
-            block.used_at = 0.0
-            cache.eviction.make_oldest(block)
+            cache.commit(cached, index, file, restored=True)
+        if row.crcs:
+            cached.evidence = Evidence({block.index: {} for block in cached.blocks()})
+            for index, algorithm, crc in row.crcs:
+                cached.evidence.crcs.get(index, {})[algorithm] = crc
 
     async def _restore_recency(self, chunks: int) -> None:
         for chunk in reversed(range(chunks)):
             saved = await self._persistence.call(self._catalogue.take_recency, chunk)
             for url, index in reversed(saved or ()):
-                cached = self._cache.objects.get(url)
+                cached = self._cache.get(url)
                 if cached is not None and (block := cached.block(index)) is not None:
                     self._cache.eviction.make_oldest(block)
 
@@ -208,7 +209,7 @@ class Recovery:
 
 
 def _blocks_in_turns(cache: CacheIndex, urls: Iterable[str]) -> Iterator[list[Block]]:
-    known = filter(None, map(cache.objects.get, urls))
+    known = filter(None, map(cache.get, urls))
     blocks = (block for cached in known for block in cached.blocks())
     while some := _take(blocks, _FILES_A_TURN):
         yield some

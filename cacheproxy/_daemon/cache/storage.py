@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Self
 
 from cacheproxy._daemon.cache.index import CacheIndex
-from cacheproxy._daemon.cache.persistence import Persistence
 from cacheproxy._daemon.cache.recovery import Recovery
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.origin.registry import endpoint_of
@@ -54,9 +53,8 @@ class Storage:
             BlockFiles(folder.blocks, folder.folder_mode, folder.file_mode), space, counters
         )
         catalogue = Catalogue(folder.catalogue, space.journal_bytes)
-        persistence = Persistence(catalogue, self.endpoints, volume.note_error)
         eviction = EvictionPolicy(planned=settings.eviction == "planned")
-        self.cache = CacheIndex(volume, eviction, persistence, counters, clock)
+        self.cache = CacheIndex(volume, eviction, catalogue, self.endpoints, counters, clock)
         self.recovery = Recovery(self.cache, freshness, clock)
 
     @classmethod

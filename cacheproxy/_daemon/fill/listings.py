@@ -1,15 +1,15 @@
-"""Listings, which refresh or invalidate what they show, and sweeps, which list only for that."""
+"""Listings, which refresh or invalidate what they show, and bulk revalidation by them."""
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from cacheproxy._daemon.access import Access, AllowedUrl
 from cacheproxy._daemon.cache.recovery import Recovery
 from cacheproxy._daemon.fill.listing_cache import ListingCache, PageKey
-from cacheproxy._daemon.fill.versions import Versions
+from cacheproxy._daemon.fill.revalidator import Revalidator
 from cacheproxy._daemon.model import ListedObject, ListPage
 from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.policy import bulk
@@ -19,7 +19,7 @@ from cacheproxy._protocol.errors import CacheProxyError
 
 _MOST_BULK_LISTINGS = 4
 _MOST_BUCKETS = 1024
-# Past this age a sweep holds up nobody: a request of one's own is quicker.
+# Past this age a bulk listing holds up nobody: a request of one's own is quicker.
 _BULK_PATIENCE_S = 2.0
 
 
@@ -27,15 +27,13 @@ class Listings:
     def __init__(
         self,
         origins: Origins,
-        versions: Versions,
+        revalidator: Revalidator,
         recovery: Recovery,
         freshness: Freshness,
         clock: Callable[[], float],
-        in_doubt: Iterable[str],
     ) -> None:
-        self._in_doubt = in_doubt
         self._origins = origins
-        self._versions = versions
+        self._revalidator = revalidator
         self._recovery = recovery
         self._freshness = freshness
         self._clock = clock
@@ -53,7 +51,9 @@ class Listings:
         is_keepable = self._freshness.is_immutable(key.prefix) and asked_at > self._forgotten_at
         # An empty listing is like a 404, which is never remembered. A write in doubt may yet land.
         is_keepable = is_keepable and bool(page.objects or page.prefixes)
-        if is_keepable and not any(url.startswith(key.prefix) for url in self._in_doubt):
+        if is_keepable and not any(
+            url.startswith(key.prefix) for url in self._revalidator.in_doubt
+        ):
             self._kept.keep(key, page)
         return page
 
@@ -80,7 +80,7 @@ class Listings:
         root = str(prefix._replace(key=""))
         if self._recovery.is_loading:
             await self._recovery.look_up(root + listed.key for listed in objects)
-        learn = self._versions.learn_listed
+        learn = self._revalidator.observe_listed
         return sum(learn(root + listed.key, listed.info, asked_at) for listed in objects)
 
     def forget(self, prefix: str) -> None:

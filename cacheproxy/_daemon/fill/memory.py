@@ -78,6 +78,10 @@ class MemoryBudget:
             if not taker():
                 break
 
+    def set_aside(self, size: int) -> None:
+        """Give a part of the budget to other processes."""
+        self.limit_bytes -= size
+
     def shrink(self) -> None:
         """The system has refused memory that the budget allowed."""
         self._ceiling_bytes = max(BLOCK_BYTES, min(self._ceiling_bytes, self.used_bytes) // 2)

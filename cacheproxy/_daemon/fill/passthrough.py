@@ -1,10 +1,10 @@
 """One reader's own stream of a block, for when neither the disk nor the memory can hold it."""
 
-from typing import Self
-
 from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import CachedObject, block_length
+from cacheproxy._daemon.fill.checksums import Digest
 from cacheproxy._daemon.fill.fetcher import Fetcher
+from cacheproxy._daemon.fill.pipeline import digest_for, fullest, open_pinned, verify_small
 from cacheproxy._daemon.origin.transfer import Transfer
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import CacheProxyError
@@ -12,54 +12,52 @@ from cacheproxy._protocol.errors import CacheProxyError
 
 class Passthrough:
     def __init__(
-        self,
-        fills: Fetcher,
-        url: AllowedUrl,
-        cached: CachedObject,
-        transfer: Transfer,
-        stretch: range,
-        first_wanted: int,
+        self, fetcher: Fetcher, url: AllowedUrl, cached: CachedObject, wanted: range, verified: bool
     ) -> None:
-        self._fills = fills
+        """``wanted`` lies within one block. To be verified, the block is read from its start."""
+        self._fetcher = fetcher
         self._url = url
         self._cached = cached
-        self._transfer = transfer
-        self._left = len(stretch)
-        self._to_skip = first_wanted - stretch.start
-        self._index = stretch.start // BLOCK_BYTES
-        is_whole_block = len(stretch) == block_length(cached.size, self._index)
-        self._digest = fills.verifier.digest_for(transfer.info) if is_whole_block else None
-
-    @classmethod
-    async def open(
-        cls, fills: Fetcher, url: AllowedUrl, cached: CachedObject, wanted: range, *, verified: bool
-    ) -> Self:
-        """``wanted`` lies within one block. To be verified, the block is read from its start."""
-        start = wanted.start - wanted.start % BLOCK_BYTES if verified else wanted.start
-        try:
-            transfer = await fills.open_transfer(url, cached, start, wanted.stop)
-        except CacheProxyError as error:
-            raise fills.note_failure(url, cached, error) from None
-        return cls(fills, url, cached, transfer, range(start, wanted.stop), wanted.start)
+        self._wanted = wanted
+        self._index, offset = divmod(wanted.start, BLOCK_BYTES)
+        self._position = wanted.start - offset if verified else wanted.start
+        self._transfer: Transfer | None = None
+        self._digest: Digest | None = None
 
     async def read(self, most: int) -> bytes:
         try:
-            while self._to_skip:
-                self._to_skip -= len(await self._take(self._to_skip))
-            return await self._take(most)
+            self._transfer = self._transfer or await self._open()
+            while to_skip := max(0, self._wanted.start - self._position):
+                await self._take(self._transfer, to_skip)
+            return await self._take(self._transfer, most)
         except CacheProxyError as error:
-            raise self._fills.note_failure(self._url, self._cached, error) from None
+            raise self._fetcher.note_failure(self._url, self._cached, error) from None
 
     def close(self) -> None:
-        self._transfer.close()
+        if self._transfer is not None:
+            self._transfer.close()
 
-    async def _take(self, most: int) -> bytes:
-        piece = await self._transfer.read(min(most, self._left))
-        self._left -= len(piece)
+    async def _open(self) -> Transfer:
+        start, end, known = self._position, self._wanted.stop, self._cached.info
+        client = self._fetcher.origins.client(self._url)
+        transfer = await open_pinned(client, self._url, known, start, end)
+        transfer.info = fullest(transfer.info, known)
+        if end - start == block_length(known.size, self._index):
+            self._digest = digest_for(transfer.info)
+        return transfer
+
+    async def _take(self, transfer: Transfer, most: int) -> bytes:
+        piece = await transfer.read(min(most, self._wanted.stop - self._position))
+        self._position += len(piece)
         if self._digest is not None:
             self._digest.update(piece)
-            if not self._left:
-                await self._fills.verifier.accept(
-                    self._url, self._cached, self._transfer.info, self._index, self._digest, None
-                )
+            if self._position == self._wanted.stop:
+                await self._verify(transfer, self._digest)
         return piece
+
+    async def _verify(self, transfer: Transfer, digest: Digest) -> None:
+        if self._cached.size <= BLOCK_BYTES:
+            await verify_small(transfer, transfer.info, digest, None)
+        else:
+            verifier = self._fetcher.verifier
+            await verifier.accept(self._url, self._cached, self._index, digest.crcs, None)

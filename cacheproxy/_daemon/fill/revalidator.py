@@ -1,197 +1,91 @@
-"""Finds the version that a read may have, asking the origin only if it must.
+"""Which version of each key is the current one. What we learn wins at once.
 
-A check of an object whose bytes are missing is the GET itself, so a miss costs one request.
+Answers can overtake one another, so the latest to arrive need not be the latest. Each pending
+check therefore collects its conflicts: the versions that others saw while it was out. An answer
+that disagrees with them is not believed.
 """
 
 import asyncio
-import time
-from collections.abc import Callable, Container, Coroutine
-from copy import copy
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
 
-from cacheproxy._daemon.access import AllowedUrl
-from cacheproxy._daemon.blocks import Block, CachedObject, block_count
+from msgspec.structs import replace
+
+from cacheproxy._daemon.blocks import CachedObject
 from cacheproxy._daemon.cache.index import CacheIndex
-from cacheproxy._daemon.cache.recovery import Recovery
-from cacheproxy._daemon.counters import ReadResult
-from cacheproxy._daemon.fill.fetcher import Fetcher, Fill, Reservation
-from cacheproxy._daemon.fill.listings import BulkRevalidation
-from cacheproxy._daemon.fill.versions import ABSENT, UNKNOWN, PendingCheck, Versions
+from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.model import ObjectInfo
-from cacheproxy._daemon.origin.registry import Origins
-from cacheproxy._daemon.origin.transfer import Transfer
-from cacheproxy._daemon.policy.freshness import is_fresh
-from cacheproxy._daemon.tasks import Tasks, shareable
-from cacheproxy._protocol.blockfile import BLOCK_BYTES
-from cacheproxy._protocol.errors import (
-    AccessDeniedError,
-    NotFoundError,
-    ObjectChangedError,
-    OriginTimeoutError,
-    RangeNotSatisfiableError,
-)
-from cacheproxy._protocol.urls import shown
+from cacheproxy._daemon.policy.freshness import Freshness, is_fresh
 
-_MOST_ASKS = 3
-# For the daemon's own attempt, after a worker has spent the deadline on a slow body.
-_LEAST_SHARE_OF_DEADLINE = 0.25
-# Up to this length, an object that proves large goes on in the answer that has begun.
-_MOST_BLOCKS_IN_ONE_ANSWER = 4
+# Among conflicts: the key was absent, or was changed to we know not what.
+ABSENT = ""
+UNKNOWN = "?"
+# A listing has fractions of a second where a header has none.
+_SAME_TIME_S = 1.0
+# A write that got no answer may still land. Until this has passed, each read asks the origin.
+DOUBT_S = 15 * 60.0
 
 
-class Extent(NamedTuple):
-    """The block that is needed first."""
+class PendingCheck:
+    """A request about a key's current version, shared by all who wait for the answer."""
 
-    block: int
-    # All of the object is needed, and it is likely to be small.
-    at_once: bool
-    reservation: Reservation
-    # Only its start is needed, but that is likely to be all of it.
-    may_be_all: bool = False
+    __slots__ = ("_answered", "asked_at", "cached", "conflicts", "error", "is_over", "wants_body")
 
+    def __init__(self, asked_at: float, *, wants_body: bool) -> None:
+        self.asked_at = asked_at
+        self.wants_body = wants_body
+        self.conflicts: set[str] = set()
+        self.is_over = False
+        # With neither of these it was given up, and whoever waited asks again.
+        self.cached: CachedObject | None = None
+        self.error: BaseException | None = None
+        # Most often nobody waits.
+        self._answered: asyncio.Event | None = None
 
-class Found(NamedTuple):
-    cached: CachedObject
-    # How a GET for it came about, if there was one.
-    fetch: ReadResult | None = None
+    def announce(self) -> None:
+        self.is_over = True
+        if self._answered is not None:
+            self._answered.set()
+
+    async def wait(self) -> None:
+        if not self.is_over:
+            self._answered = self._answered or asyncio.Event()
+            await self._answered.wait()
 
 
 class Revalidator:
-    def __init__(
-        self,
-        cache: CacheIndex,
-        recovery: Recovery,
-        versions: Versions,
-        fills: Fetcher,
-        bulk: BulkRevalidation,
-        origins: Origins,
-        tasks: Tasks,
-        clock: Callable[[], float],
-        in_doubt: Container[str],
-    ) -> None:
+    def __init__(self, cache: CacheIndex, freshness: Freshness, counters: Counters) -> None:
+        self._pending: dict[str, list[PendingCheck]] = {}
+        # By URL, until when a write with no known outcome may still land.
+        self._in_doubt: dict[str, float] = {}
+        # Told of each cached version that proves replaced or deleted.
+        self.on_change: Callable[[CachedObject], None] = lambda cached: None
         self._cache = cache
-        self._recovery = recovery
-        self._versions = versions
-        self._fills = fills
-        self._bulk = bulk
-        self._origins = origins
-        self._tasks = tasks
-        self._clock = clock
-        self._in_doubt = in_doubt
+        self._freshness = freshness
+        self._counters = counters
 
-    def fresh(self, text: str, now: float, job_began_at: float | None) -> CachedObject | None:
-        """The cached version, if it may be served as it is."""
-        cached = self._cache.objects.get(text)
-        if cached is None or not is_fresh(cached, now, job_began_at) or text in self._in_doubt:
+    def lookup(self, url: str, now: float, job_began_at: float | None) -> CachedObject | None:
+        """The cached version, if it may be served as it is. Every hit is decided here."""
+        cached = self._cache.get(url)
+        if cached is None or not is_fresh(cached, now, job_began_at) or url in self._in_doubt:
             return None
         return cached
 
-    def fresh_blocks(
-        self, urls: list[str], now: float, job_began_at: float | None
-    ) -> list[Block | None]:
-        """For each URL, the one block of a version that may be served as it is, or None."""
-        in_doubt = self._in_doubt
-        return [
-            cached.block(0)
-            if cached is not None
-            and cached.size <= BLOCK_BYTES
-            and is_fresh(cached, now, job_began_at)
-            and cached.url not in in_doubt
-            else None
-            for cached in map(self._cache.objects.get, urls)
-        ]
+    @property
+    def pending(self) -> Mapping[str, Sequence[PendingCheck]]:
+        return self._pending
 
-    async def find(
-        self,
-        url: AllowedUrl,
-        text: str,
-        extent: Extent | None,
-        *,
-        job_began_at: float | None = None,
-        recheck: bool = False,
-    ) -> Found:
-        arrived_at = self._clock()
-        if self._recovery.is_loading:
-            await self._recovery.look_up([text])
-        recheck = recheck or text in self._in_doubt
-        if recheck:
-            not_before = arrived_at
-        elif (cached := self.fresh(text, arrived_at, job_began_at)) is not None:
-            return Found(cached)
-        else:
-            not_before = job_began_at or arrived_at - self._origins.settings.ttl_s
-            if self._has_what_is_wanted(text, extent) and text not in self._versions.pending:
-                await self._bulk.wait_for(url)
-                if (cached := self.fresh(text, arrived_at, job_began_at)) is not None:
-                    return Found(cached)
-        fetch: ReadResult | None = None
-        deadline_s, began_at = self._origins.settings.read_deadline_s, time.monotonic()
-        patience_s: float | None = None
-        while True:
-            check = self._shared(text, not_before, may_be_older=not recheck)
-            is_own = check is None
-            if check is None:
-                check, work = self._ask(url, text, extent)
-                if extent is not None and extent.reservation.ahead and extent.at_once:
-                    # No client can cancel a prefetch, so it needs no second task.
-                    await work
-                else:
-                    self._tasks.spawn(work)
-            await (check.wait() if patience_s is None else _wait(check, text, patience_s))
-            if check.cached is not None:
-                if check.wants_body:
-                    fetch = "miss" if is_own else "waited"
-                # A contradicted answer is only for those who were waiting when it was asked.
-                needed_since = not_before if check.cached.checked_at else arrived_at
-                if check.asked_at >= needed_since:
-                    return Found(check.cached, fetch)
-            elif check.error is not None:
-                is_final = is_own or check.asked_at >= arrived_at
-                if is_final or not isinstance(check.error, NotFoundError):
-                    raise copy(check.error)
-                # The object may have been created since that question was sent.
-                not_before, recheck = arrived_at, True
-            else:
-                # A worker gave it up. The next request has a whole deadline, and this reader not.
-                left_s = began_at + deadline_s - time.monotonic()
-                patience_s = max(left_s, _LEAST_SHARE_OF_DEADLINE * deadline_s)
+    @property
+    def in_doubt(self) -> Collection[str]:
+        return self._in_doubt
 
-    async def complete_info(self, url: AllowedUrl, text: str, known: ObjectInfo) -> ObjectInfo:
-        """All that a stat shows, of ``known``'s version or a later one."""
-        if url.store == "gs":
-            # Its listings show it all, and its clients ask this before every read.
-            await self._bulk.wait_for(url)
-            cached = self._cache.objects.get(text)
-            if cached and (info := cached.info).complete and info.version == known.version:
-                return info
-        return (await self.find(url, text, None, recheck=True)).cached.info
+    def begin(self, url: str, asked_at: float, *, wants_body: bool) -> PendingCheck:
+        check = PendingCheck(asked_at, wants_body=wants_body)
+        self._pending.setdefault(url, []).append(check)
+        return check
 
-    def ask_unless_asked(self, url: AllowedUrl, text: str) -> None:
-        """Recheck in the background."""
-        if text not in self._versions.pending:
-            self._tasks.spawn(self._ask(url, text, None)[1])
-
-    def _ask(
-        self, url: AllowedUrl, text: str, extent: Extent | None
-    ) -> tuple[PendingCheck, Coroutine[Any, Any, None]]:
-        """A new question, and the work that answers it."""
-        if self._has_what_is_wanted(text, extent):
-            extent = None
-        check = PendingCheck(self._clock(), wants_body=extent is not None)
-        self._versions.pending.setdefault(text, []).append(check)
-        return check, self._run(url, text, check, extent)
-
-    def _has_what_is_wanted(self, text: str, extent: Extent | None) -> bool:
-        cached = self._cache.objects.get(text)
-        if cached is None:
-            return False
-        if extent is None or extent.block >= block_count(cached.size):
-            return True
-        return not self._fills.is_missing(cached, extent.block)
-
-    def _shared(self, text: str, not_before: float, *, may_be_older: bool) -> PendingCheck | None:
-        for check in reversed(self._versions.pending.get(text, ())):
-            # An older GET still brings the bytes, which a cheaper question can then confirm.
+    def to_share(self, url: str, not_before: float, *, may_be_older: bool) -> PendingCheck | None:
+        for check in reversed(self._pending.get(url, ())):
+            # An older GET still brings the bytes, which a cheaper check can then confirm.
             is_of_use = check.asked_at >= not_before or (may_be_older and check.wants_body)
             # A GET that is contradicted asks again, which is cheaper than a second one now.
             is_doomed = UNKNOWN in check.conflicts if check.wants_body else check.conflicts
@@ -199,84 +93,126 @@ class Revalidator:
                 return check
         return None
 
-    async def _run(
-        self, url: AllowedUrl, text: str, check: PendingCheck, extent: Extent | None
-    ) -> None:
-        transfer = None
-        fills: list[Fill] = []
-        try:
-            info, transfer = await self._answer(url, check, extent)
-            self._versions.withdraw(text, check)
-            if check.conflicts <= {info.version}:
-                cached = self._versions.learn(text, info, check.asked_at)
+    def conclude(self, url: str, check: PendingCheck, info: ObjectInfo | None) -> None:
+        """End a check, and believe its answer if it has one that nothing contradicts."""
+        checks = self._pending.get(url, [])
+        if check in checks:
+            checks.remove(check)
+            if not checks:
+                del self._pending[url]
+        check.announce()
+        if info is not None and check.conflicts <= {info.version}:
+            check.cached = self.observe(url, info, check.asked_at)
+
+    def observe(self, url: str, info: ObjectInfo, asked_at: float) -> CachedObject:
+        """Make ``info`` the current version."""
+        self.note_conflict(url, info.version)
+        cached = self._cache.get(url)
+        if cached is not None:
+            if _is_same(cached.info, info):
+                self.enrich(cached, info)
+                self._confirm(cached, info, asked_at)
+                return cached
+            self.lose(cached)
+        trust_s = self._freshness.trust_s(url, info.modified_at, asked_at)
+        cached = CachedObject.of(url, info, asked_at, trust_s)
+        self._cache.insert(cached)
+        return cached
+
+    def observe_absent(self, url: str) -> None:
+        self.note_conflict(url, ABSENT)
+        if (cached := self._cache.get(url)) is not None:
+            self.lose(cached)
+
+    def observe_listed(self, url: str, listed: ObjectInfo, asked_at: float) -> bool:
+        """True if the listing confirms a cached version."""
+        if listed.version:
+            self.note_conflict(url, listed.version)
+        cached = self._cache.get(url)
+        if cached is None:
+            return False
+        info = cached.info
+        if listed.size != info.size or listed.version not in ("", info.version):
+            if asked_at > cached.checked_at > 0:
+                self.lose(cached)
             else:
-                # It keeps changing. Those who asked get this version, and nobody else does.
-                cached = CachedObject.of(text, info, 0.0, 0.0)
-            check.cached, check.wants_body = cached, transfer is not None
-            if transfer is not None and extent is not None:
-                count = block_count(cached.size)
-                goes_on = extent.at_once and count <= _MOST_BLOCKS_IN_ONE_ANSWER
-                indexes = range(count) if goes_on else range(extent.block, extent.block + 1)
-                fills = self._fills.expect(cached, indexes, extent.reservation)
-        except BaseException as error:
-            self._versions.withdraw(text, check)
-            check.error = shareable(error)
-            if isinstance(error, NotFoundError):
-                self._versions.learn_absent(text)
-            elif isinstance(error, AccessDeniedError) and (known := self._cache.objects.get(text)):
-                self._versions.distrust(known)
-            raise
-        finally:
-            check.announce()
-            if transfer is not None and not fills:
-                transfer.close()
-        if fills:
-            await self._fills.run(url, fills, transfer)
+                self.distrust(cached)
+        elif listed.version and abs(listed.modified_at - info.modified_at) <= _SAME_TIME_S:
+            if not cached.checked_at:
+                return False  # The listing may be older than what raised the doubt.
+            if listed.complete:
+                self.enrich(cached, listed)
+            self._confirm(cached, info, asked_at)
+            return True
+        elif listed.version:
+            # The same bytes were written again, perhaps with other headers.
+            self.distrust(cached)
+        return False
 
-    async def _answer(
-        self, url: AllowedUrl, check: PendingCheck, extent: Extent | None
-    ) -> tuple[ObjectInfo, Transfer | None]:
-        """Ask until nothing that was seen meanwhile contradicts the answer."""
-        for asks_left in range(_MOST_ASKS - 1, -1, -1):
-            try:
-                info, transfer = await self._request(url, extent)
-            except NotFoundError:
-                if not asks_left or check.conflicts <= {ABSENT}:
-                    raise
-            except ObjectChangedError:
-                if not asks_left:
-                    raise
-            else:
-                if not asks_left or check.conflicts <= {info.version}:
-                    break
-                if transfer is not None:
-                    transfer.close()
-            check.asked_at = self._clock()
-            check.conflicts.clear()
-        return info, transfer
+    def enrich(self, cached: CachedObject, info: ObjectInfo) -> ObjectInfo:
+        """Add what another answer shows of the same version."""
+        known = cached.info
+        if not info.complete:
+            if known.complete and abs(known.modified_at - info.modified_at) <= _SAME_TIME_S:
+                return known
+            info = replace(
+                info,
+                checksums=info.checksums or known.checksums,
+                headers=info.headers or known.headers,
+            )
+        if info != known:
+            cached.describe(info)
+            self._cache.save(cached)
+        return info
 
-    async def _request(
-        self, url: AllowedUrl, extent: Extent | None
-    ) -> tuple[ObjectInfo, Transfer | None]:
-        if extent is not None:
-            start = extent.block * BLOCK_BYTES
-            # The answer to a range has no checksum, which would cost a small object a second
-            # request. If the object proves large, the answer is dropped after the wanted blocks.
-            end = None if extent.at_once or extent.may_be_all else start + BLOCK_BYTES
-            try:
-                transfer = await Transfer.begin(self._origins.client(url), url, start, end)
-            except RangeNotSatisfiableError:
-                pass
-            else:
-                return transfer.info, transfer
-        return await self._origins.client(url).stat(url), None
+    def lose(self, cached: CachedObject) -> None:
+        """The origin no longer has this version."""
+        if self._cache.is_current(cached):
+            self._counters.invalidations += cached.has_blocks
+            self.on_change(cached)
+            self._cache.drop(cached)
+
+    def distrust(self, cached: CachedObject) -> None:
+        """Keep its bytes, and ask the origin before serving them again."""
+        cached.checked_at = cached.trusted_for_s = 0.0
+        self._cache.save(cached)
+
+    def forget(self, url: str) -> None:
+        self.note_conflict(url, UNKNOWN)
+        if (cached := self._cache.get(url)) is not None:
+            self._cache.drop(cached)
+        elif self._cache.persistence.overtaken is not None:
+            self._cache.persistence.note_change(url)
+
+    def doubt(self, url: str) -> None:
+        """Like ``forget``, but the bytes stay until the origin says otherwise."""
+        if (cached := self._cache.get(url)) is None:
+            self.forget(url)
+        else:
+            self.note_conflict(url, UNKNOWN)
+            self.distrust(cached)
+
+    def note_unanswered_write(self, url: str, now: float) -> None:
+        self._in_doubt[url] = now + DOUBT_S
+
+    def end_doubts(self, now: float) -> None:
+        for url in [url for url, until in self._in_doubt.items() if until <= now]:
+            del self._in_doubt[url]
+            self.doubt(url)
+
+    def note_conflict(self, url: str, version: str) -> None:
+        for check in self._pending.get(url, ()):
+            check.conflicts.add(version)
+
+    def _confirm(self, cached: CachedObject, info: ObjectInfo, asked_at: float) -> None:
+        if asked_at > cached.checked_at:
+            was_doubted = not cached.checked_at
+            cached.checked_at = asked_at
+            cached.trusted_for_s = self._freshness.trust_s(cached.url, info.modified_at, asked_at)
+            # Other rechecks are not worth a write: at worst a restart repeats them.
+            if was_doubted:
+                self._cache.save(cached)
 
 
-async def _wait(check: PendingCheck, text: str, patience_s: float) -> None:
-    try:
-        async with asyncio.timeout(patience_s):
-            await check.wait()
-    except TimeoutError:
-        raise OriginTimeoutError(
-            f"the origin did not deliver {shown(text)} in time: try again, or raise --read-deadline"
-        ) from None
+def _is_same(one: ObjectInfo, other: ObjectInfo) -> bool:
+    return one.version == other.version and one.size == other.size

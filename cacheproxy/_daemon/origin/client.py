@@ -105,9 +105,9 @@ class OriginClient:
         failures = self.no_failures() if after is None else Failures(after.give_up_at, after.cause)
         return await self._persist(url, "get", call, _close, failures)
 
-    def no_failures(self) -> Failures:
-        """With the whole deadline ahead."""
-        return Failures(time.monotonic() + self.settings.read_deadline_s)
+    def no_failures(self, share: float = 1.0) -> Failures:
+        """With this much of the deadline ahead."""
+        return Failures(time.monotonic() + self.settings.read_deadline_s * share)
 
     async def pause_after(self, error: OriginUnavailableError, failures: Failures) -> None:
         """Wait until the next attempt, or raise the cause if there is to be none."""

@@ -29,8 +29,8 @@ class Transfer:
         if (start or end is not None) and not self.info.checksums:
             # The answer to a range leaves them out, so the object may yet have some.
             self.info = replace(self.info, complete=False)
-        self._client = client
-        self._url = url
+        self.client = client
+        self.url = url
         self._download = download
         self._position = start
         self._end = self.info.size if end is None else min(end, self.info.size)
@@ -45,9 +45,10 @@ class Transfer:
         start: int = 0,
         end: int | None = None,
         version: str | None = None,
+        after: Failures | None = None,
     ) -> Self:
         """The caller closes the result."""
-        download = await _ask(client, url, start, end, version, None)
+        download = await _ask(client, url, start, end, version, after)
         return cls(client, url, download, start, end)
 
     async def read(self, most: int) -> bytes:
@@ -60,28 +61,28 @@ class Transfer:
         self._download.close()
 
     async def _next(self) -> bytes:
-        failures = self._client.no_failures()
+        failures = self.client.no_failures()
         while True:
             try:
                 is_at_hand = self._download.is_at_hand
                 piece = await (self._download.read() if is_at_hand else self._progress(failures))
             # aiohttp raises the last after its connection has died for lack of memory.
             except (OriginUnavailableError, MemoryError, RuntimeError) as cause:
-                error = cause if isinstance(cause, OriginUnavailableError) else _lost(self._url)
-                self._client.counters.errors[error.code] += 1
+                error = cause if isinstance(cause, OriginUnavailableError) else _lost(self.url)
+                self.client.counters.errors[error.code] += 1
                 self._download.close()
-                await self._client.pause_after(error, failures)
+                await self.client.pause_after(error, failures)
                 await self._resume(failures)
             else:
                 if not piece:
-                    raise changed(self._url)
+                    raise changed(self.url)
                 self._position += len(piece)
-                self._client.counters.fetched_bytes += len(piece)
+                self.client.counters.fetched_bytes += len(piece)
                 return piece
 
     async def _progress(self, failures: Failures) -> bytes:
         left_s = failures.give_up_at - time.monotonic()
-        patience_s = min(self._client.settings.progress_timeout_s, left_s)
+        patience_s = min(self.client.settings.progress_timeout_s, left_s)
         silent_s = 0.0
         while silent_s < patience_s:
             step_s = min(self._silence_s, patience_s - silent_s)
@@ -90,21 +91,21 @@ class Transfer:
                     return await self._download.read()
             except TimeoutError:
                 silent_s += step_s
-                if silent_s < patience_s and self._client.hedging["get"].take(silent_s):
-                    self._client.counters.hedges += 1
+                if silent_s < patience_s and self.client.hedging["get"].take(silent_s):
+                    self.client.counters.hedges += 1
                     self._silence_s *= 2
                     break
         raise OriginTimeoutError(
-            f"the origin stopped sending {shown(str(self._url))}: try again, or raise "
+            f"the origin stopped sending {shown(str(self.url))}: try again, or raise "
             "--progress-timeout and --read-deadline"
         )
 
     async def _resume(self, failures: Failures) -> None:
         self._download = await _ask(
-            self._client, self._url, self._position, self._end, self.info.version, failures
+            self.client, self.url, self._position, self._end, self.info.version, failures
         )
         if self._download.info.size != self.info.size:
-            raise changed(self._url)
+            raise changed(self.url)
 
 
 def _lost(url: ObjectUrl) -> OriginUnavailableError:

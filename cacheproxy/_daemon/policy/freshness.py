@@ -4,6 +4,8 @@ from math import inf
 
 from cacheproxy._daemon.blocks import CachedObject
 
+# How long a client may read the files of a grant without asking again.
+LEASE_S = 0.5
 _SHARE_OF_AGE = 0.1
 
 

@@ -13,7 +13,7 @@ FAR_LATENCY_S = 0.15
 
 
 def warn_of_bucket(job: str, url: ObjectUrl, info: ObjectInfo, latency_s: float) -> None:
-    """For ``jobs.on_latency``, which calls it once a job."""
+    """Called once a job."""
     bucket = url._replace(key="")
     if latency_s >= FAR_LATENCY_S:
         log.warning(

@@ -86,7 +86,7 @@ class AutoWarm:
             entries: list[Entry] = []
             for listed in page.objects:
                 text = root + listed.key
-                if text not in self._cache.objects:
+                if text not in self._cache:
                     free_bytes -= space.charge(text, listed.info.size)
                     if free_bytes > 0:
                         entries.append(text)

@@ -34,7 +34,7 @@ _PAGE_ENTRIES = 1024
 _INDEXED_AT_ONCE = 65_536
 _PAST_MANIFESTS = 64
 _GIVES_WAY_S = 5.0
-# A reader this close ahead of the prefetcher has overtaken it. One further off is seeking.
+# A reader this close ahead of the scheduler has overtaken it. One further off is seeking.
 _OVERTAKING_BLOCKS = 32
 
 
@@ -42,15 +42,13 @@ class Jobs:
     def __init__(
         self,
         settings: ServiceSettings,
-        leases: dict[str, Lease],
         scheduler: Scheduler,
         cache: CacheIndex,
         clock: Callable[[], float],
     ) -> None:
         self.scheduler = scheduler
-        self.on_latency = scheduler.runner.on_latency
         self._settings = settings
-        self._leases = leases
+        self._leases = scheduler.leases
         self._cache = cache
         self._clock = clock
         self._manifests: dict[str, Manifest] = {}
@@ -187,7 +185,7 @@ class Jobs:
         return max(1, next(compress(count(), map(ne, entries, urls)), len(entries)))
 
     def note_block(self, expected: Expected, index: int) -> None:
-        """Keep the prefetcher from fetching what the reader has passed within a large object."""
+        """Keep the scheduler from fetching what the reader has passed within a large object."""
         manifest = self._by_plan.get(expected.plan)
         prefetch = None if manifest is None else manifest.large.get(expected.position)
         if prefetch is not None and index in prefetch.rest[:_OVERTAKING_BLOCKS]:

@@ -8,28 +8,13 @@ from typing import Literal
 
 from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import CachedObject
+from cacheproxy._daemon.model import Entry
 from cacheproxy._daemon.policy.eviction import DESERTED_AFTER_S
 from cacheproxy._daemon.policy.plan import Job, Plan
 from cacheproxy._daemon.status import Failure, ManifestState, ManifestStatus
 from cacheproxy._daemon.store.pages import Pages
 from cacheproxy._protocol.limits import MAX_REPORTED_FAILURES
 from cacheproxy._protocol.urls import ObjectUrl
-
-
-@dataclass(slots=True, eq=False)
-class Prefetch:
-    """An entry that is being fetched."""
-
-    position: int
-    text: str
-    url: AllowedUrl
-    cached: CachedObject | None = None
-    # The blocks of a large object that are yet to be started.
-    rest: range = range(0)
-    in_flight: int = 0
-    size: int = 0
-    was_fetched: bool = False
-    has_failed: bool = False
 
 
 class Manifest:
@@ -40,7 +25,7 @@ class Manifest:
         self.is_cancelled = False
         self.is_growing = False
         self.is_loading_page = False
-        # Why the prefetcher last stopped short of the end.
+        # Why the scheduler last stopped short of the end.
         self.held_up: Literal["ahead", "full"] | None = None
         self.in_flight = 0
         self.large: dict[int, Prefetch] = {}
@@ -79,7 +64,7 @@ class Manifest:
         """With ``retry_at``, the entry is due again once that bucket has served a later request."""
         cursor = self.plan.cursor
         if not cursor.is_passed(position) and cursor.is_new(position):
-            self.plan.lost -= 1  # It lost a block during its visit, and was never ready.
+            self.plan.lost -= 1  # It lost a block during its fetch, and was never ready.
         cursor.fail(position, may_pass=retry_at is not None)
         self.failed += 1
         if len(self._failures) < MAX_REPORTED_FAILURES:
@@ -105,7 +90,7 @@ class Manifest:
 
     def status(self) -> ManifestStatus:
         cursor = self.plan.cursor
-        # A reader that goes back has entries visited twice.
+        # A reader that goes back has entries scheduled twice.
         failed = min(self.failed, cursor.total)
         return ManifestStatus(
             id=self.id,
@@ -172,3 +157,21 @@ class Lease:
             job.is_deserted = self.is_orphaned
         else:
             job.is_deserted = now - max(self.named_at, self.renewed_at) > DESERTED_AFTER_S
+
+
+@dataclass(slots=True, eq=False)
+class Prefetch:
+    """An entry that is being fetched."""
+
+    lease: Lease
+    manifest: Manifest
+    position: int
+    entry: Entry
+    url: AllowedUrl
+    cached: CachedObject | None = None
+    # The blocks of a large object that are yet to be started.
+    rest: range = range(0)
+    in_flight: int = 0
+    size: int = 0
+    was_fetched: bool = False
+    has_failed: bool = False

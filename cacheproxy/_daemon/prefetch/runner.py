@@ -1,21 +1,27 @@
-"""Fetches the entries that the prefetcher has picked, and records what came of each."""
+"""Fetches the entries that the scheduler has picked, and records what came of each."""
 
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from cacheproxy._daemon.blocks import CachedObject, block_count, blocks_between
-from cacheproxy._daemon.cache.index import CacheIndex
-from cacheproxy._daemon.fill.fetcher import Fetcher, Fill, Reservation
-from cacheproxy._daemon.fill.revalidator import Extent, Revalidator
-from cacheproxy._daemon.model import Entry, ObjectInfo, url_of
-from cacheproxy._daemon.origin.registry import Origins
-from cacheproxy._daemon.prefetch.manifest import Lease, Manifest, Prefetch
+from cacheproxy._daemon.access import AllowedUrl
+from cacheproxy._daemon.blocks import CachedObject, block_count, block_length, blocks_between
+from cacheproxy._daemon.cache.index import CacheIndex, Reservation
+from cacheproxy._daemon.fill.fetcher import Fetcher
+from cacheproxy._daemon.fill.fill import Fill
+from cacheproxy._daemon.fill.finder import Extent, Finder
+from cacheproxy._daemon.fill.pipeline import FillResult
+from cacheproxy._daemon.fill.revalidator import Revalidator
+from cacheproxy._daemon.model import Entry, url_of
+from cacheproxy._daemon.policy.eviction import Priority
+from cacheproxy._daemon.prefetch.advice import warn_of_bucket
+from cacheproxy._daemon.prefetch.manifest import Manifest, Prefetch
 from cacheproxy._daemon.status import Failure
 from cacheproxy._daemon.tasks import Tasks, shareable
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import CacheProxyError, NotFoundError
-from cacheproxy._protocol.urls import ObjectUrl, shown
+from cacheproxy._protocol.urls import ObjectUrl, parse_url, shown
 
 # The first burst opens connections, so latency is judged later if the job goes on.
 _FEWEST_FETCHES_TO_JUDGE = 32
@@ -54,8 +60,8 @@ class Runner:
         self,
         cache: CacheIndex,
         revalidator: Revalidator,
-        fills: Fetcher,
-        origins: Origins,
+        finder: Finder,
+        fetcher: Fetcher,
         tasks: Tasks,
         clock: Callable[[], float],
     ) -> None:
@@ -64,20 +70,20 @@ class Runner:
         self.loads: dict[tuple[str, str], Load] = {}
         # Told how many more bytes were fetched than reserved, whenever a request ends.
         self.on_end: Callable[[int], None] = lambda unforeseen_bytes: None
-        self.on_latency: list[Callable[[str, ObjectUrl, ObjectInfo, float], None]] = []
         self._cache = cache
         self._revalidator = revalidator
-        self._fills = fills
-        self._origins = origins
+        self._finder = finder
+        self._fetcher = fetcher
+        self.workers = fetcher.workers
         self._tasks = tasks
         self._clock = clock
 
     def pass_cached(self, manifest: Manifest, start: int, entries: list[Entry]) -> int:
         """Settle the first entries, as far as they need nothing of the origin. Gives how many."""
-        job, now, fresh = manifest.plan.job, self._clock(), self._revalidator.fresh
+        job, now, lookup = manifest.plan.job, self._clock(), self._revalidator.lookup
         uses, sizes = [], []
         for position, entry in enumerate(entries, start):
-            cached = fresh(url_of(entry), now, job.began_at)
+            cached = lookup(url_of(entry), now, job.began_at)
             if cached is None:
                 break
             if isinstance(entry, str) and cached.size <= BLOCK_BYTES:
@@ -97,11 +103,11 @@ class Runner:
 
     def has_first_block(self, entry: Entry) -> bool:
         text, start = (entry, 0) if isinstance(entry, str) else entry[:2]
-        cached = self._cache.objects.get(text)
-        return cached is not None and not self._fills.is_missing(cached, start // BLOCK_BYTES)
+        cached = self._cache.get(text)
+        return cached is not None and not self._fetcher.is_missing(cached, start // BLOCK_BYTES)
 
     def is_missing(self, prefetch: Prefetch, index: int) -> bool:
-        return prefetch.cached is not None and self._fills.is_missing(prefetch.cached, index)
+        return prefetch.cached is not None and self._fetcher.is_missing(prefetch.cached, index)
 
     def claim(self, manifest: Manifest, uses: list[tuple[int, Entry, CachedObject]]) -> None:
         """Rank cached objects by their positions in the manifest."""
@@ -111,102 +117,74 @@ class Runner:
             unread = [(offset + at, entry, c) for at, entry, c in uses if not is_passed(at)]
             self._cache.eviction.claim(unread, plan.job, self._clock())
 
-    def start_entry(
-        self,
-        lease: Lease,
-        manifest: Manifest,
-        prefetch: Prefetch,
-        entry: Entry,
-        reservation: Reservation,
-    ) -> None:
-        lease.probes += 1
-        manifest.plan.checking.add(prefetch.position)
-        self._start(
-            lease,
-            manifest,
-            prefetch,
-            reservation,
-            self._entry(lease, manifest, prefetch, entry, reservation),
-        )
+    def start_entry(self, prefetch: Prefetch, reservation: Reservation) -> None:
+        prefetch.lease.probes += 1
+        prefetch.manifest.plan.checking.add(prefetch.position)
+        self._start(prefetch, reservation, self._entry(prefetch, reservation))
 
-    def start_block(
-        self,
-        lease: Lease,
-        manifest: Manifest,
-        prefetch: Prefetch,
-        index: int,
-        reservation: Reservation,
-    ) -> None:
-        self._start(
-            lease,
-            manifest,
-            prefetch,
-            reservation,
-            self._await(self._fill(prefetch, index, reservation)),
-        )
+    def start_block(self, prefetch: Prefetch, index: int, reservation: Reservation) -> None:
+        self._start(prefetch, reservation, self._await(self._fill(prefetch, index, reservation)))
 
-    def conclude(self, manifest: Manifest, prefetch: Prefetch) -> None:
+    def count_unknown(self, entries: list[Entry], first: ObjectUrl) -> int:
+        """How many of the first entries are whole and distinct unknown objects of one bucket."""
+        bucket, seen = str(first._replace(key="")), set()
+        for entry in entries:
+            is_whole = isinstance(entry, str) and entry.startswith(bucket)
+            if not is_whole or entry in seen or not self._finder.is_unknown(url_of(entry)):
+                break
+            seen.add(entry)
+        return len(seen)
+
+    def start_in_workers(
+        self, first: Prefetch, entries: list[Entry], priority: Priority, room_bytes: int
+    ) -> bool:
+        """Start such entries, for which room has been made. False if there is no memory."""
+        if not self._fetcher.memory.try_take(len(entries) * room_bytes, background=True):
+            return False
+        client, held_bytes = self._fetcher.origins.client(first.url), 0
+        for position, text in enumerate(map(url_of, entries), first.position):
+            reservation = self._cache.reserve(priority, text, room_bytes)
+            held_bytes += reservation.held_bytes
+            on_end = partial(self._end_in_worker, first, position, text, reservation, room_bytes)
+            self._finder.submit(client, text, room_bytes, on_end)
+        self._count(first, len(entries), held_bytes)
+        return True
+
+    def conclude(self, prefetch: Prefetch) -> None:
         """Count an entry as ready, if nothing of it is left to do."""
         if not prefetch.rest:
-            manifest.large.pop(prefetch.position, None)
+            prefetch.manifest.large.pop(prefetch.position, None)
             if not prefetch.in_flight and not prefetch.has_failed:
-                manifest.note_ready(prefetch.size, was_fetched=prefetch.was_fetched)
-
-    def count(
-        self, lease: Lease, manifest: Manifest, url: ObjectUrl, begun: int, size: int
-    ) -> None:
-        """Of requests and their reserved bytes. Those that have ended count negative."""
-        of_bucket = self.load_of(url)
-        for load in (self.load, of_bucket):
-            load.requests += begun
-            load.reserved_bytes += size
-        self.loads[url[:2]] = of_bucket
-        if not of_bucket.requests:
-            del self.loads[url[:2]]
-        lease.in_flight += begun
-        manifest.in_flight += begun
-        lease.in_flight_bytes += size
+                prefetch.manifest.note_ready(prefetch.size, was_fetched=prefetch.was_fetched)
 
     def load_of(self, url: ObjectUrl) -> Load:
         return self.loads.get(url[:2]) or Load()
 
-    def judge_latency(self, lease: Lease, url: ObjectUrl, cached: CachedObject) -> None:
-        enough = _MOST_FETCHES_TO_JUDGE if lease.in_flight else _FEWEST_FETCHES_TO_JUDGE
-        if not lease.is_judged and lease.fetches >= enough:
-            lease.is_judged = True
-            latency_s = self._origins.client(url).hedging["get"].fastest_s
-            for listener in self.on_latency:
-                listener(lease.job.name, url, cached.info, latency_s)
+    def _count(self, prefetch: Prefetch, begun: int, size: int) -> None:
+        """Of requests and their reserved bytes. Those that have ended count negative."""
+        of_bucket = self.loads[prefetch.url[:2]] = self.load_of(prefetch.url)
+        for load in (self.load, of_bucket):
+            load.requests += begun
+            load.reserved_bytes += size
+        if not of_bucket.requests:
+            del self.loads[prefetch.url[:2]]
+        prefetch.manifest.in_flight += begun
+        prefetch.lease.in_flight += begun
+        prefetch.lease.in_flight_bytes += size
 
     def _start(
-        self,
-        lease: Lease,
-        manifest: Manifest,
-        prefetch: Prefetch,
-        reservation: Reservation,
-        work: Coroutine[Any, Any, None],
+        self, prefetch: Prefetch, reservation: Reservation, work: Coroutine[Any, Any, None]
     ) -> None:
-        self._cache.space.reserved_bytes += reservation.reserved_bytes
-        lease.job.lead_bytes += reservation.reserved_bytes
-        self._count(lease, manifest, prefetch, 1, reservation.reserved_bytes)
-        self._tasks.spawn(
-            self._run(lease, manifest, prefetch, reservation, work, reservation.reserved_bytes)
-        )
-
-    def _count(
-        self, lease: Lease, manifest: Manifest, prefetch: Prefetch, step: int, size: int
-    ) -> None:
-        prefetch.in_flight += step
-        self.count(lease, manifest, prefetch.url, step, step * size)
+        prefetch.in_flight += 1
+        self._count(prefetch, 1, reservation.held_bytes)
+        self._tasks.spawn(self._run(prefetch, reservation, work, reservation.held_bytes))
 
     async def _run(
         self,
-        lease: Lease,
-        manifest: Manifest,
         prefetch: Prefetch,
         reservation: Reservation,
         work: Coroutine[Any, Any, None],
-        reserved_bytes: int,
+        held_bytes: int,
     ) -> None:
         try:
             await work
@@ -215,39 +193,64 @@ class Runner:
                 prefetch.has_failed, prefetch.rest = True, range(0)
                 # That the bucket serves others says nothing of these.
                 is_final = isinstance(error, NotFoundError) or error.code in _LOCAL_FAILURES
-                failure = Failure(prefetch.text, error.code, str(error))
-                manifest.note_failure(
-                    prefetch.position, failure, None if is_final else prefetch.url
-                )
+                failure = Failure(url_of(prefetch.entry), error.code, str(error))
+                retry_at = None if is_final else prefetch.url
+                prefetch.manifest.note_failure(prefetch.position, failure, retry_at)
         finally:
-            self._fills.release_room(reservation)
-            self._count(lease, manifest, prefetch, -1, reserved_bytes)
+            self._cache.release(reservation)
+            prefetch.in_flight -= 1
             prefetch.was_fetched |= reservation.fetched_bytes > 0
-            manifest.fetched_bytes += reservation.fetched_bytes
-            lease.renewed_at = self._clock()
-            self.conclude(manifest, prefetch)
-            if prefetch.cached is not None:
-                self.judge_latency(lease, prefetch.url, prefetch.cached)
-            self.on_end(reservation.fetched_bytes - reserved_bytes)
+            self._end(prefetch, prefetch.cached, held_bytes, reservation.fetched_bytes)
+            self.conclude(prefetch)
 
-    async def _entry(
+    def _end_in_worker(
         self,
-        lease: Lease,
-        manifest: Manifest,
-        prefetch: Prefetch,
-        entry: Entry,
+        first: Prefetch,
+        position: int,
+        text: str,
         reservation: Reservation,
+        room_bytes: int,
+        cached: CachedObject | None,
+        result: FillResult | None,
     ) -> None:
+        lease, manifest, held_bytes = first.lease, first.manifest, reservation.held_bytes
+        self._cache.release(reservation)
+        self._fetcher.memory.give_back(room_bytes)
+        size = 0 if result is None else block_length(result.info.size, 0)
+        if result is not None and self._fetcher.take(cached, result, reservation.priority):
+            lease.job.note_sizes([size])
+            lease.fetches += 1
+            manifest.note_ready(size, was_fetched=True)
+        elif not manifest.is_cancelled:
+            # The daemon goes on from whatever the worker has brought.
+            url = AllowedUrl(parse_url(text))
+            prefetch = Prefetch(lease, manifest, position, text, url, was_fetched=bool(result))
+            self.start_entry(prefetch, Reservation(reservation.priority, ahead=True))
+        self._end(first, cached, held_bytes, size)
+
+    def _end(
+        self, prefetch: Prefetch, cached: CachedObject | None, held_bytes: int, fetched_bytes: int
+    ) -> None:
+        lease = prefetch.lease
+        self._count(prefetch, -1, -held_bytes)
+        prefetch.manifest.fetched_bytes += fetched_bytes
+        lease.renewed_at = self._clock()
+        enough = _MOST_FETCHES_TO_JUDGE if lease.in_flight else _FEWEST_FETCHES_TO_JUDGE
+        if cached is not None and not lease.is_judged and lease.fetches >= enough:
+            lease.is_judged = True
+            # The best recent latency, which a busy daemon does not inflate.
+            latency_s = self._fetcher.origins.client(prefetch.url).hedging["get"].fastest_s
+            warn_of_bucket(lease.job.name, prefetch.url, cached.info, latency_s)
+        self.on_end(fetched_bytes - held_bytes)
+
+    async def _entry(self, prefetch: Prefetch, reservation: Reservation) -> None:
+        lease, manifest, entry = prefetch.lease, prefetch.manifest, prefetch.entry
         job = lease.job
-        start, end = (0, None) if isinstance(entry, str) else entry[1:]
+        text, start, end = (entry, 0, None) if isinstance(entry, str) else entry
         at_once = (start, end) == (0, None) and job.likely_bytes <= BLOCK_BYTES
+        extent = Extent(start // BLOCK_BYTES, at_once, reservation)
         try:
-            cached, fetch = await self._revalidator.find(
-                prefetch.url,
-                prefetch.text,
-                Extent(start // BLOCK_BYTES, at_once, reservation),
-                job_began_at=job.began_at,
-            )
+            cached, fetch = await self._finder.find(prefetch.url, text, extent, job.began_at)
         finally:
             lease.probes -= 1
             manifest.plan.checking.discard(prefetch.position)
@@ -259,11 +262,11 @@ class Runner:
             prefetch.was_fetched = True
             lease.fetches += 1
         if prefetch.size > self._cache.space.limit_bytes:
-            raise _does_not_fit(prefetch.text)
+            raise _does_not_fit(text)
         fills = [self._fill(prefetch, index, reservation) for index in wanted[:1]]
         # The answer that has begun may bring further blocks.
         while len(fills) < len(wanted):
-            fill = self._fills.get(cached, wanted[len(fills)])
+            fill = self._fetcher.get(cached, wanted[len(fills)])
             if fill is None or fill.reservation is not reservation:
                 break
             fills.append(fill)
@@ -272,10 +275,8 @@ class Runner:
             manifest.large[prefetch.position] = prefetch
             self.on_end(0)
         # Until they are stored, nothing else tells of bytes beyond the reservation.
-        coming_bytes = sum(
-            fill.length for fill in fills if fill and fill.reservation is reservation
-        )
-        unforeseen_bytes = max(0, coming_bytes - reservation.reserved_bytes)
+        own = [fill.length for fill in fills if fill and fill.reservation is reservation]
+        unforeseen_bytes = max(0, sum(own) - reservation.held_bytes)
         job.lead_bytes += unforeseen_bytes
         try:
             for fill in fills:
@@ -287,9 +288,7 @@ class Runner:
         cached = prefetch.cached
         if cached is None or cached.block(index) is not None:
             return None
-        return self._fills.get(cached, index) or self._fills.start(
-            prefetch.url, cached, index, reservation
-        )
+        return self._fetcher.join(prefetch.url, cached, index, reservation)
 
     async def _await(self, fill: Fill | None) -> None:
         if fill is None:

@@ -8,15 +8,14 @@ from typing import Literal
 
 from cacheproxy._daemon.access import Access
 from cacheproxy._daemon.blocks import block_length
-from cacheproxy._daemon.cache.index import CacheIndex
+from cacheproxy._daemon.cache.index import CacheIndex, Reservation
 from cacheproxy._daemon.counters import Counters
-from cacheproxy._daemon.fill.fetcher import Reservation
 from cacheproxy._daemon.fill.memory import MemoryBudget
 from cacheproxy._daemon.model import Entry, url_of
 from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.policy import window
+from cacheproxy._daemon.policy.eviction import Priority
 from cacheproxy._daemon.policy.timing import ByteRate
-from cacheproxy._daemon.prefetch.errands import Errands
 from cacheproxy._daemon.prefetch.manifest import Lease, Manifest, Prefetch
 from cacheproxy._daemon.prefetch.runner import Runner
 from cacheproxy._daemon.status import Failure
@@ -47,9 +46,7 @@ _READS_GATHER_S = 0.01
 class Scheduler:
     def __init__(
         self,
-        leases: dict[str, Lease],
         runner: Runner,
-        errands: Errands,
         cache: CacheIndex,
         access: Access,
         origins: Origins,
@@ -60,10 +57,10 @@ class Scheduler:
         stores_with_tls: Iterable[str],
     ) -> None:
         self.runner = runner
+        # By name. Only ``Jobs`` adds and removes them.
+        self.leases: dict[str, Lease] = {}
         # Called after each turn.
         self.on_turn: Callable[[], None] = lambda: None
-        self._errands = errands
-        self._leases = leases
         self._cache = cache
         self._access = access
         self._origins = origins
@@ -115,12 +112,12 @@ class Scheduler:
 
     def index(self, manifest: Manifest) -> bool:
         """Make some more entries findable, and rank what is cached by them. False if none."""
-        plan, objects = manifest.plan, self._cache.objects
+        plan = manifest.plan
         stop = min(plan.cursor.total, plan.cursor.floor + _HORIZON, plan.indexed + _INDEXED_A_TURN)
         start = plan.indexed
         entries = self._entries(manifest, start, stop - start) if plan.live and start < stop else []
         plan.index(entries)
-        known = [objects.get(url_of(entry)) for entry in entries]
+        known = [self._cache.get(url_of(entry)) for entry in entries]
         uses = zip(range(start, stop), entries, known, strict=False)
         if any(known):
             self.runner.claim(manifest, [(at, entry, c) for at, entry, c in uses if c is not None])
@@ -137,13 +134,13 @@ class Scheduler:
 
     def _turn(self) -> bool:
         """True if there is more to do at once."""
-        manifests = [m for lease in self._leases.values() for m in lease.manifests]
+        manifests = [m for lease in self.leases.values() for m in lease.manifests]
         for manifest in manifests:
             manifest.retry_failures(lambda url: self._origins.client(url).served_at)
         self._most_in_flight.clear()
         is_indexing = any(map(self.index, manifests))
         is_tidying = self._cache.eviction.tidy(self._clock(), _STEPS_A_TURN)
-        leases = [lease for lease in self._leases.values() if lease.manifests]
+        leases = [lease for lease in self.leases.values() if lease.manifests]
         self._leads, self._lead_bytes = {}, 0
         for lease in leases:
             self._note_lead(lease)
@@ -182,7 +179,7 @@ class Scheduler:
         if not plan.live:
             return "finished"
         if manifest.large:
-            return self._next_block(lease, manifest, manifest.large[min(manifest.large)])
+            return self._next_block(manifest.large[min(manifest.large)])
         position = manifest.next_due()
         if position is None:
             return "finished"
@@ -200,7 +197,7 @@ class Scheduler:
         )
         if priority is None:
             return "full" if manifest.plan.warm else "ahead"
-        if text in self._cache.objects and self._pass_cached(manifest, position):
+        if text in self._cache and self._pass_cached(manifest, position):
             return "moved"
         try:
             url = self._access.allow(parse_url(text))
@@ -214,40 +211,42 @@ class Scheduler:
         is_fetch = not self.runner.has_first_block(entry)
         if is_fetch and window.is_in_no_hurry(manifest.plan, lease.in_flight, lease.latency_s):
             return "busy"
+        prefetch = Prefetch(lease, manifest, position, entry, url)
         reservation = Reservation(priority, ahead=True)
         if is_fetch:
-            texts = self._for_workers(manifest, position, url, likely_bytes)
-            step = self._reserve(lease, manifest, url, likely_bytes, reservation, len(texts) or 1)
+            run = self._for_workers(prefetch, likely_bytes)
+            step = self._find_room(prefetch, priority, likely_bytes, len(run) or 1)
             if step != "moved":
                 return step
-            if texts and self._cache.space.fits(
-                len(texts) * reservation.reserved_bytes, len(texts)
-            ):
-                cursor.schedule(position, len(texts))
-                self._errands.start(lease, manifest, position, texts, reservation, likely_bytes)
+            space = self._cache.space
+            fits = run and space.fits(len(run) * space.charge(text, likely_bytes), len(run))
+            if fits and self.runner.start_in_workers(prefetch, run, priority, likely_bytes):
+                cursor.schedule(position, len(run))
                 return step
+            reservation = self._cache.reserve(priority, text, likely_bytes)
         cursor.schedule(position)
-        self.runner.start_entry(lease, manifest, Prefetch(position, text, url), entry, reservation)
+        self.runner.start_entry(prefetch, reservation)
         return "moved"
 
-    def _for_workers(self, manifest: Manifest, first: int, url: ObjectUrl, size: int) -> list[str]:
+    def _for_workers(self, first: Prefetch, size: int) -> list[Entry]:
         """The entries from ``first`` on that fill workers should take in one step."""
-        plan = manifest.plan
-        # Without a size to go by, the reservation is a guess that a worker could not keep to.
+        plan, position = first.manifest.plan, first.position
+        # Without a size to go by, the reservation is a guess that a worker could not keep to. Of
+        # a large object, workers take the blocks that follow the first.
         if not plan.job.sized or plan.job.likely_bytes > BLOCK_BYTES:
             return []
-        if not self._errands.workers.can_take_orders():
+        if not self.runner.workers.can_take_orders():
             return []
         settings, space = self._origins.settings, self._cache.space
         is_rationed = self._rate is not None or settings.prefetch_job_bytes is not None
         most = 1 if is_rationed else window.longest_run(size, space.limit_bytes, space.files)
-        most = min(most, self._spare_requests(url), plan.indexed - first)
-        entries = manifest.pages.get(first, plan.cursor.count_new(first, most))
-        texts = self._errands.suitable(entries, url)
-        return texts if self._access.may_read_all(texts) else texts[:1]
+        most = min(most, self._spare_requests(first.url), plan.indexed - position)
+        entries = first.manifest.pages.get(position, plan.cursor.count_new(position, most))
+        run = entries[: self.runner.count_unknown(entries, first.url)]
+        return run if self._access.may_read_all(map(url_of, run)) else run[:1]
 
     def _pass_cached(self, manifest: Manifest, first: int) -> bool:
-        """Visit entries from ``first`` on while they are cached and fresh. False if none is."""
+        """Settle entries from ``first`` on while they are cached and fresh. False if none is."""
         cursor = manifest.plan.cursor
         most = cursor.count_new(first, min(_CACHED_A_STEP, manifest.plan.indexed - first))
         entries = manifest.pages.get(first, most)
@@ -257,8 +256,8 @@ class Scheduler:
         cursor.schedule(first, count)
         return count > 0
 
-    def _next_block(self, lease: Lease, manifest: Manifest, prefetch: Prefetch) -> Step:
-        plan, cached = manifest.plan, prefetch.cached
+    def _next_block(self, prefetch: Prefetch) -> Step:
+        plan, cached = prefetch.manifest.plan, prefetch.cached
         assert cached is not None
         if plan.cursor.is_passed(prefetch.position) or not self._cache.is_current(cached):
             prefetch.rest = range(0)
@@ -267,7 +266,7 @@ class Scheduler:
         if prefetch.rest:
             index = prefetch.rest[0]
             length = block_length(cached.size, index)
-            conditions = self._conditions(lease, prefetch.text, length)
+            conditions = self._conditions(prefetch.lease, cached.url, length)
             priority = window.priority_for(plan, prefetch.position, conditions)
             if priority is None:
                 return "full" if plan.warm else "ahead"
@@ -275,24 +274,18 @@ class Scheduler:
                 return "busy"
             reservation = Reservation(priority, ahead=True)
             if self.runner.is_missing(prefetch, index):
-                step = self._reserve(lease, manifest, prefetch.url, length, reservation)
+                step = self._find_room(prefetch, priority, length)
                 if step != "moved":
                     return step
+                reservation = self._cache.reserve(priority, cached.url, length)
             prefetch.rest = prefetch.rest[1:]
-            self.runner.start_block(lease, manifest, prefetch, index, reservation)
-        self.runner.conclude(manifest, prefetch)
+            self.runner.start_block(prefetch, index, reservation)
+        self.runner.conclude(prefetch)
         return "moved"
 
-    def _reserve(
-        self,
-        lease: Lease,
-        manifest: Manifest,
-        url: ObjectUrl,
-        size: int,
-        reservation: Reservation,
-        count: int = 1,
-    ) -> Step:
+    def _find_room(self, prefetch: Prefetch, priority: Priority, size: int, count: int = 1) -> Step:
         """Find room and allowance for fetches of about ``size`` bytes each."""
+        lease, manifest, url = prefetch.lease, prefetch.manifest, prefetch.url
         cache, job = self._cache, lease.job
         if cache.volume.is_stalled:
             return "full"
@@ -307,16 +300,13 @@ class Scheduler:
         if self._rate is not None and (wait_s := self._rate.wait_s(time.monotonic())):
             self._wake_in(min(wait_s, 0.05))
             return "busy"
-        if not cache.make_room(
-            min(count * charge, cache.space.limit_bytes // 2), reservation.priority, count
-        ):
+        if not cache.make_room(min(count * charge, cache.space.limit_bytes // 2), priority, count):
             # Generous reservations may be all that is in the way.
             manifest.plan.outgrew_cache |= not self.runner.load.reserved_bytes
             return "full" if manifest.plan.warm else "ahead"
         if self._rate is not None:
             self._rate.spend(charge, time.monotonic())
         lease.latency_s = self._origins.client(url).hedging["get"].typical_s
-        reservation.reserved_bytes = charge
         return "moved"
 
     def _conditions(self, lease: Lease, text: str, size: int) -> window.Conditions:
@@ -324,7 +314,7 @@ class Scheduler:
         has_free_space = space.fits(space.charge(text, size))
         others_bytes = self._lead_bytes - self._leads.get(lease, 0)
         return window.Conditions(
-            space.limit_bytes, has_free_space, len(self._leases), lease.latency_s, others_bytes
+            space.limit_bytes, has_free_space, len(self.leases), lease.latency_s, others_bytes
         )
 
     def _note_lead(self, lease: Lease) -> None:

@@ -1,4 +1,4 @@
-"""What a read tells the counters, its job, the planner and the prefetcher."""
+"""What a read tells the counters, its job, the eviction policy and the scheduler."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -60,6 +60,9 @@ class Accounting:
     def expect(self, read: Entry, index: int, job: str | None) -> Expected | None:
         return self._eviction.expect(read, index, job) if self._eviction.jobs else None
 
+    def waiting(self, expected: Expected | None) -> Waiting:
+        return Waiting(self.counters, expected and expected.plan.job)
+
     def runs(self, urls: list[str], job: str | None) -> Iterator[tuple[Expected | None, slice]]:
         """Cut whole reads into runs that follow a manifest, each with its first entry.
 
@@ -79,43 +82,49 @@ class Accounting:
             yield expected, slice(start, start + count)
             start += count
 
-    def count(self, result: ReadResult, size: int, reads: int = 1) -> None:
-        self.counters.reads[result] += reads
+    def record_reads(self, result: ReadResult, size: int, count: int = 1) -> None:
+        """The one count of reads, however they were served."""
+        self.counters.reads[result] += count
         self.counters.read_bytes[result] += size
 
-    def note_hit(
-        self, block: Block, expected: Expected | None, now: float, *, waited: bool = False
+    def record_hits(
+        self, blocks: list[Block], expected: Expected | None, *, waited: bool = False
     ) -> ReadResult:
-        """Everything for a small object that was read whole from the disk."""
-        result: ReadResult = "waited" if waited else "prefetched" if block.prefetched else "hit"
-        self.count(result, block.length)
-        if expected is not None:
-            self.note_entry(expected, block.length, now, finished=True)
-        # A direct read is reported later, when its block may be gone.
-        if block.owner.block(0) is block:
-            self._eviction.note_read(block, now, expected, to_end=True)
-        return result
+        """Small objects that were read whole from the disk, as one of ``runs``."""
+        size = prefetched = prefetched_bytes = 0
+        for block in blocks:
+            size += block.length
+            if block.prefetched:
+                prefetched, prefetched_bytes = prefetched + 1, prefetched_bytes + block.length
+        if waited:
+            self.record_reads("waited", size, len(blocks))
+        else:
+            self.record_reads("prefetched", prefetched_bytes, prefetched)
+            self.record_reads("hit", size - prefetched_bytes, len(blocks) - prefetched)
+        self.advance(blocks, size, expected, len(blocks))
+        return "waited" if waited else "prefetched" if prefetched else "hit"
 
-    def note_hits(self, blocks: list[Block], job: str | None) -> None:
-        """The same for many."""
-        now, note_read = self.clock(), self._eviction.note_read
+    def record_batch(self, blocks: list[Block], job: str | None) -> None:
         for expected, run in self.runs([block.owner.url for block in blocks], job):
-            sizes = [block.length for block in blocks[run]]
-            if expected is not None:
-                self.note_entry(expected, sum(sizes), now, finished=True, count=len(sizes))
-            prefetched = prefetched_bytes = 0
-            for block in blocks[run]:
-                if block.prefetched:
-                    prefetched, prefetched_bytes = prefetched + 1, prefetched_bytes + block.length
-                if block.owner.block(0) is block:
-                    note_read(block, now, expected, to_end=True)
-                else:
-                    block.prefetched = False
-            self.count("prefetched", prefetched_bytes, prefetched)
-            self.count("hit", sum(sizes) - prefetched_bytes, len(sizes) - prefetched)
+            self.record_hits(blocks[run], expected)
 
-    def note_entry(
-        self, expected: Expected, size: int, now: float, *, finished: bool, count: int = 1
+    def advance(
+        self,
+        blocks: list[Block],
+        size: int,
+        expected: Expected | None,
+        count: int = 1,
+        *,
+        finished: bool = True,
+        to_end: bool = True,
     ) -> None:
-        expected.plan.job.note_read(expected, size, now, finished=finished, count=count)
-        self.jobs.scheduler.note_progress()
+        """Move the job past ``count`` entries, or into one, and rank the blocks anew."""
+        now = self.clock()
+        if expected is not None:
+            expected.plan.job.note_read(expected, size, now, finished=finished, count=count)
+            self.jobs.scheduler.note_progress()
+        for block in blocks:
+            # A direct read is reported later, when its block may be gone.
+            if block.owner.block(block.index) is block:
+                self._eviction.note_read(block, now, expected, to_end=to_end)
+            block.prefetched = False

@@ -1,31 +1,35 @@
 """Tells a client on this host which files it may read itself, and counts those that it did.
 
 A grant pins nothing. A file that is evicted or invalidated is unlinked, and the client then asks
-over HTTP. Nothing counts as a read until the client reports it, which it can do once.
+over HTTP. Nothing counts as a read until the client reports it, which it can do once: a block
+that counted any sooner could be evicted before the client got to it.
 """
 
 import asyncio
 import secrets
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import NamedTuple
 
-from cacheproxy._daemon.blocks import Block
+from cachetools import FIFOCache
+
+from cacheproxy._daemon.access import AllowedUrl
+from cacheproxy._daemon.blocks import Block, CachedObject, block_count
 from cacheproxy._daemon.cache.blockstore import mark_unverified
-from cacheproxy._daemon.fill.versions import Versions
-from cacheproxy._daemon.read.accounting import Waiting
+from cacheproxy._daemon.policy.freshness import LEASE_S
+from cacheproxy._daemon.read.readahead import ReadAhead
 from cacheproxy._daemon.read.reader import Reader
 from cacheproxy._daemon.read.sources import Sources
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
-LEASE_S = 0.5
-# The prefetcher learns of a run's reads only at its end, so a run is a small part of any lead.
-RUNS_IN_THE_CACHE = 64
-
+# The scheduler learns of a run's reads only at its end, so a run is a small part of any lead.
+_RUNS_IN_THE_CACHE = 64
+_LONGEST_RUN_OF_BLOCKS = 64
 _MOST_UNREPORTED_GRANTS = 2048
 _MOST_BYTES_TO_VERIFY = 32 * 2**20
 # Fewer objects than this are not worth a round trip of their own.
 _SHORTEST_RUN_BY_HTTP = 8
-# A reader that has caught up with the prefetcher is woken for many objects, not for each.
+# A reader that has caught up with the scheduler is woken for many objects, not for each.
 _GATHER_S = 0.01
 _MOST_GATHERS = 50
 
@@ -40,15 +44,24 @@ class Grant(NamedTuple):
     waited: bool = False
 
 
+class Report(NamedTuple):
+    id: str
+    # Starts and ends, each pair within one block.
+    read: list[tuple[int, int]]
+
+
 class Direct:
-    def __init__(self, sources: Sources, reads: Reader, versions: Versions) -> None:
+    def __init__(self, sources: Sources, reads: Reader) -> None:
+        self._sources = sources
         self._cache = sources.cache
-        self._fills = sources.fills
+        self._fetcher = sources.fetcher
         self._accounting = sources.accounting
-        self._verifier = sources.verifier
+        self._store = sources.store
         self._reader = reads
-        self._versions = versions
-        self._unreported: dict[str, Grant] = {}
+        self._revalidator = sources.revalidator
+        self._unreported: FIFOCache[str, Grant] = FIFOCache(_MOST_UNREPORTED_GRANTS)
+        # The ids of the latest reports on large objects.
+        self._reported: FIFOCache[str, None] = FIFOCache(_MOST_UNREPORTED_GRANTS)
 
     async def locate(self, urls: list[str], job: str | None) -> Grant:
         """For a batch, whose objects may be read in any order."""
@@ -61,7 +74,7 @@ class Direct:
         until = self._accounting.clock() + LEASE_S
         blocks = self._reader.blocks_of(urls, job, until)
         run: list[Block | None] = []
-        room_bytes = self._cache.space.limit_bytes // RUNS_IN_THE_CACHE
+        room_bytes = self._cache.space.limit_bytes // _RUNS_IN_THE_CACHE
         for block in blocks:
             if room_bytes < 0 or block is None:
                 break
@@ -74,28 +87,41 @@ class Direct:
             run = run[: max(1, run.index(None))]
         return Grant(run, job, until, waited)
 
+    async def locate_blocks(self, url: AllowedUrl, etag: str, index: int, job: str | None) -> Grant:
+        """For an open large object: blocks in a row. With none, that one must come over HTTP."""
+        until = self._accounting.clock() + LEASE_S
+        cached = self._large_version(url, etag)
+        if cached is None or not await self._may_start_run(cached, index):
+            return Grant([], job, until)
+        expected = self._accounting.expect(cached.url, index, job)
+        if self._revalidator.lookup(cached.url, until, expected and expected.since) is not cached:
+            return Grant([], job, until)
+        # Read-ahead, too, learns of a run's reads only at its end.
+        share = self._cache.space.limit_bytes // (_RUNS_IN_THE_CACHE * BLOCK_BYTES)
+        most = max(1, min(share, _LONGEST_RUN_OF_BLOCKS)) if cached.is_whole else 1
+        blocks = map(cached.block, range(index, index + most))
+        run = list(takewhile(lambda block: block and self._store.is_verified(block), blocks))
+        return Grant(run if self._grant(run) else [], job, until)
+
     def is_arriving(self, url: str) -> bool:
         """Whether a fetch is under way that may soon leave a file to read."""
-        cached = self._cache.objects.get(url)
+        cached = self._cache.get(url)
         if cached is not None and cached.size > BLOCK_BYTES:
             return False
         if cached is not None and cached.block(0) is None:
-            fill = self._fills.get(cached, 0)
+            fill = self._fetcher.get(cached, 0)
             if fill is not None and not fill.has_ended:
                 return True
-        return url in self._versions.pending
+        return url in self._revalidator.pending
 
     async def await_arrival(self, url: str, job: str | None) -> bool:
         """Wait briefly, and say whether that was for bytes and not only for a recheck.
 
         A fetch that takes longer is joined by a read over HTTP.
         """
-        cached = self._cache.objects.get(url)
+        cached = self._cache.get(url)
         was_missing = cached is None or not cached.has_blocks
-        expected = self._accounting.expect(url, 0, job)
-        waiting = Waiting(
-            self._accounting.counters, None if expected is None else expected.plan.job
-        )
+        waiting = self._accounting.waiting(self._accounting.expect(url, 0, job))
         with waiting:
             for _ in range(_MOST_GATHERS):
                 await asyncio.sleep(_GATHER_S)
@@ -108,8 +134,6 @@ class Direct:
         """The id under which the client reports. None if there is nothing to report on."""
         if not any(grant.blocks):
             return None
-        if len(self._unreported) >= _MOST_UNREPORTED_GRANTS:
-            del self._unreported[next(iter(self._unreported))]
         grant_id = secrets.token_hex(8)
         self._unreported[grant_id] = grant
         return grant_id
@@ -126,29 +150,67 @@ class Direct:
                 blocks[index] = None
         if grant.waited and blocks and (first := blocks.pop(0)) is not None:
             expected = accounting.expect(first.owner.url, 0, grant.job)
-            accounting.note_hit(first, expected, accounting.clock(), waited=True)
-        accounting.note_hits([block for block in blocks if block is not None], grant.job)
+            accounting.record_hits([first], expected, waited=True)
+        accounting.record_batch([block for block in blocks if block is not None], grant.job)
+
+    def report_blocks(
+        self, url: AllowedUrl, etag: str, report: Report, job: str | None, *, reads_on: bool
+    ) -> None:
+        """The same for a large object. A report that comes again changes nothing."""
+        if report.id in self._reported:
+            return
+        self._reported[report.id] = None
+        cached = self._large_version(url, etag)
+        for count, (start, end) in enumerate(report.read, 1):
+            block = cached and cached.block(start // BLOCK_BYTES)
+            was_prefetched = block and block.prefetched
+            self._accounting.record_reads("prefetched" if was_prefetched else "hit", end - start)
+            if cached is not None and end <= cached.size:
+                expected = self._accounting.expect(cached.url, start // BLOCK_BYTES, job)
+                ahead = ReadAhead(self._sources, url, cached, start, end)
+                ahead.note_block(start // BLOCK_BYTES, expected, is_last=True)
+                if reads_on and count == len(report.read):
+                    ahead.start(start, expected)
+
+    def _large_version(self, url: AllowedUrl, etag: str) -> CachedObject | None:
+        cached = self._cache.get(str(url))
+        is_large = cached is not None and cached.size > BLOCK_BYTES
+        return cached if cached and is_large and etag and cached.info.etag == etag else None
+
+    async def _may_start_run(self, cached: CachedObject, index: int) -> bool:
+        # Reads over HTTP tell read-ahead at once, and it has yet to get going.
+        if index + 1 < block_count(cached.size) and self._fetcher.is_missing(cached, index + 1):
+            return False
+        # Over HTTP a small range costs the disk a chunk, and here it would cost the whole block.
+        if (first := cached.block(index)) is None or not self._store.is_resident(first):
+            return False
+        if not self._store.was_verified(first):
+            await self._store.verify_all([first])
+        return True
+
+    def _grant(self, blocks: list[Block | None]) -> bool:
+        # A client's own read of a hung disk would have no deadline.
+        if not self._cache.volume.is_healthy:
+            return False
+        for block in filter(None, blocks):
+            block.was_granted = True
+        return True
 
     async def _verified(self, blocks: list[Block | None]) -> list[Block | None]:
         """The same with None for each that is unsound, cut short if there is much to verify."""
         unverified: dict[Block, None] = {}
-        room_bytes, verifier = _MOST_BYTES_TO_VERIFY, self._verifier
+        room_bytes, store = _MOST_BYTES_TO_VERIFY, self._store
         for count, block in enumerate(blocks):
-            if block and not verifier.is_verified(block):
+            if block and not store.is_verified(block):
                 if room_bytes < 0:
                     blocks = blocks[:count]
                     break
                 unverified[block] = None
                 room_bytes -= block.length
         if unverified:
-            await verifier.verify_all(list(unverified))
-            blocks = [block if verifier.was_verified(block) else None for block in blocks]
-        # A client's own read of a hung disk would have no deadline.
-        if not self._cache.volume.is_healthy:
-            return [None] * len(blocks)
-        for block in filter(None, blocks):
-            block.was_granted = True
-        return blocks
+            await store.verify_all(list(unverified))
+            blocks = [block if store.was_verified(block) else None for block in blocks]
+        return blocks if self._grant(blocks) else [None] * len(blocks)
 
 
 def _count_for_http(blocks: Iterable[Block | None]) -> int:

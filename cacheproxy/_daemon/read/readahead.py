@@ -1,4 +1,4 @@
-"""What the read of a stretch of one version tells its job, the planner and read-ahead."""
+"""A reader's way through a stretch of one version: what it has passed, and what comes next."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -18,7 +18,7 @@ def priority_of(expected: Expected | None) -> Priority:
     return Priority(expected.plan.job, expected.plan.offset + expected.position)
 
 
-class Trail:
+class ReadAhead:
     __slots__ = ("_cached", "_earlier_bytes", "_end", "_sources", "_start", "_unstarted", "_url")
 
     def __init__(
@@ -34,7 +34,7 @@ class Trail:
         if cached.size > BLOCK_BYTES or end - start < cached.size:
             self._earlier_bytes = sources.runs.note(cached.url, start, end)
 
-    def read_ahead(self, position: int, expected: Expected | None) -> None:
+    def start(self, position: int, expected: Expected | None) -> None:
         if self._cached.size > BLOCK_BYTES:
             self._unstarted = blocks_ahead(
                 position=position,
@@ -50,32 +50,32 @@ class Trail:
         """For a wait. A quick reader passes blocks before the disk has freed their memory."""
         if not self._unstarted or self._start_ahead(expected):
             return nullcontext()
-        return self._sources.fills.memory.offering(partial(self._start_ahead, expected))
+        return self._sources.fetcher.memory.offering(partial(self._start_ahead, expected))
 
     def note_block(self, index: int, expected: Expected | None, *, is_last: bool) -> None:
         cached, accounting = self._cached, self._sources.accounting
-        now, block_start = accounting.clock(), index * BLOCK_BYTES
+        block_start, finished = index * BLOCK_BYTES, False
         start, end = max(self._start, block_start), min(self._end, block_start + BLOCK_BYTES)
         to_end = end == block_start + block_length(cached.size, index)
         if expected is not None:
             finished = is_last and self._finishes(expected)
             to_end = finished or (to_end and (start == block_start or self._is_in_sequence))
             accounting.jobs.note_block(expected, index)
-            accounting.note_entry(expected, end - start, now, finished=finished)
-        if (block := cached.block(index)) is not None:
-            self._sources.cache.eviction.note_read(block, now, expected, to_end=to_end)
-        elif (fill := self._sources.fills.get(cached, index)) is not None:
+        block = cached.block(index)
+        blocks = [block] if block else []
+        accounting.advance(blocks, end - start, expected, finished=finished, to_end=to_end)
+        if block is None and (fill := self._sources.fetcher.get(cached, index)) is not None:
             fill.prefetched = False
             fill.read = expected if to_end else None
 
     def _start_ahead(self, expected: Expected | None) -> bool:
         """False if memory ran out. Each block is tried once, so one that fails makes no loop."""
-        cached, cache, fills = self._cached, self._sources.cache, self._sources.fills
+        cached, cache, fetcher = self._cached, self._sources.cache, self._sources.fetcher
         if not (cache.volume.takes_writes and cache.is_current(cached)):
             self._unstarted = range(0)
         for later in self._unstarted:
-            is_missing = fills.is_missing(cached, later)
-            if is_missing and not fills.start_ahead(
+            is_missing = fetcher.is_missing(cached, later)
+            if is_missing and not fetcher.start_ahead(
                 self._url, cached, later, priority_of(expected)
             ):
                 return False

@@ -5,16 +5,14 @@ from collections.abc import Callable, Iterator
 from cacheproxy._daemon.access import Access, AllowedUrl
 from cacheproxy._daemon.blocks import Block, CachedObject, blocks_between
 from cacheproxy._daemon.cache.blockstore import mark_unverified
+from cacheproxy._daemon.cache.index import Reservation
 from cacheproxy._daemon.counters import ReadResult
-from cacheproxy._daemon.fill.fetcher import Reservation
-from cacheproxy._daemon.fill.revalidator import Extent, Found, Revalidator
+from cacheproxy._daemon.fill.finder import Extent, Finder, Found
 from cacheproxy._daemon.model import Entry, ObjectInfo
-from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.prefetch.autowarm import AutoWarm
-from cacheproxy._daemon.read.accounting import Waiting
+from cacheproxy._daemon.read.readahead import priority_of
 from cacheproxy._daemon.read.sources import Sources
 from cacheproxy._daemon.read.stream import PIECE_BYTES, Purpose, Read
-from cacheproxy._daemon.store.files import DamagedBlockError
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import CacheProxyError, OriginUnavailableError
 from cacheproxy._protocol.ranges import OPENING_BYTES, ByteRange
@@ -32,60 +30,50 @@ class Reader:
     def __init__(
         self,
         sources: Sources,
-        revalidator: Revalidator,
+        finder: Finder,
         access: Access,
-        origins: Origins,
         auto_warm: AutoWarm,
     ) -> None:
         self._sources = sources
         self._cache = sources.cache
         self._accounting = sources.accounting
-        self._revalidator = revalidator
+        self._revalidator = sources.revalidator
+        self._store = sources.store
+        self._finder = finder
         self._access = access
-        self._origins = origins
+        self._origins = sources.fetcher.origins
         self._auto_warm = auto_warm
         # Where the last object that was opened was large, so the next is asked for by range.
         self._large_folders: set[str] = set()
 
     def now(self, text: str, job: str | None) -> Hit | None:
         """A small object, if it can be served without waiting for anything."""
-        cached = self._cache.objects.get(text)
-        if cached is None or cached.size > PIECE_BYTES or (block := cached.block(0)) is None:
-            return None
-        now = self._accounting.clock()
         expected = self._accounting.expect(text, 0, job)
-        began_at = None if expected is None else expected.since
-        if self._revalidator.fresh(text, now, began_at) is None or not self._access.may_read(text):
+        block = self._only_block(text, self._accounting.clock(), expected and expected.since)
+        if block is None or block.length > PIECE_BYTES:
             return None
-        try:
-            body = self._cache.volume.files.read_small(block.file_id, text, block.length)
-        except (OSError, DamagedBlockError):
-            mark_unverified(block)
+        if (body := self._store.read_now(block)) is None:
             return None
-        return cached.info, body, self._accounting.note_hit(block, expected, now)
+        return block.owner.info, body, self._accounting.record_hits([block], expected)
 
     def many_now(self, urls: list[str], job: str | None, send: Callable[[memoryview], bool]) -> int:
         """Send the first objects while ``now`` would serve them and ``send`` says to go on.
 
         Returns how many were sent.
         """
-        read, sent = self._cache.volume.files.read_small, []
+        sent = []
         try:
             for block in self.blocks_of(urls, job, self._accounting.clock()):
                 if block is None or block.length > PIECE_BYTES:
                     break
-                try:
-                    body = read(block.file_id, block.owner.url, block.length)
-                except (OSError, DamagedBlockError):
-                    mark_unverified(block)
+                if (body := self._store.read_now(block)) is None:
                     break
                 sent.append(block)
                 if not send(body):
                     break
                 del body  # So that its memory can take the next.
         finally:
-            if sent:
-                self._accounting.note_hits(sent, job)
+            self._accounting.record_batch(sent, job)
         return len(sent)
 
     async def bring_in(self, urls: list[str]) -> int:
@@ -94,7 +82,7 @@ class Reader:
         Returns how many of the URLs that covers.
         """
         file_ids, room_bytes, count = [], _MOST_BYTES_TO_BRING_IN, 0
-        for cached in map(self._cache.objects.get, urls):
+        for cached in map(self._cache.get, urls):
             block = cached.block(0) if cached is not None and cached.size <= PIECE_BYTES else None
             if room_bytes < 0 or (block is None and not count):
                 break
@@ -108,22 +96,17 @@ class Reader:
         return count
 
     def blocks_of(self, urls: list[str], job: str | None, until: float) -> Iterator[Block | None]:
-        """Each allowed object's only block, if it stays fresh until then."""
+        """Each object's only block, if it is a hit until then."""
         for expected, run in self._accounting.runs(urls, job):
-            some, began_at = urls[run], None if expected is None else expected.since
-            blocks = self._revalidator.fresh_blocks(some, until, began_at)
-            if self._access.may_read_all(some):
-                yield from blocks
-            else:
-                for url, block in zip(some, blocks, strict=True):
-                    yield block if self._access.may_read(url) else None
+            since = expected and expected.since
+            yield from [self._only_block(url, until, since) for url in urls[run]]
 
     async def stat(self, url: AllowedUrl, *, fresh: bool, complete: bool) -> ObjectInfo:
         text = str(url)
         purpose = self._purpose(text, 0, None)
         info = (await self._find(url, text, None, range(0), purpose, fresh)).cached.info
         if complete and not info.complete:
-            return await self._revalidator.complete_info(url, text, info)
+            return await self._finder.complete_info(url, text, info)
         return info
 
     async def open(
@@ -141,7 +124,7 @@ class Reader:
         try:
             url = self._access.allow(asked)
             arrived_at = self._accounting.clock()
-            extent = self._want(text, start, end, purpose)
+            extent = self._extent(text, start, end, purpose)
             stretch = range(_NO_END) if start is None else range(start, end or _NO_END)
             cached, fetch = await self._find(url, text, extent, stretch, purpose, fresh)
             is_past_end = byte_range is not None and (start or 0) >= cached.size
@@ -160,25 +143,29 @@ class Reader:
             self._auto_warm.note_miss(url)
         return read
 
+    def _only_block(self, text: str, until: float, job_began_at: float | None) -> Block | None:
+        cached = self._revalidator.lookup(text, until, job_began_at)
+        if cached is None or cached.size > BLOCK_BYTES or not self._access.may_read(text):
+            return None
+        return cached.block(0)
+
     def _purpose(self, entry: Entry, index: int, job: str | None) -> Purpose:
         expected = self._accounting.expect(entry, index, job)
-        waiting = Waiting(
-            self._accounting.counters, None if expected is None else expected.plan.job
-        )
-        return Purpose(entry, job, expected, waiting)
+        return Purpose(entry, job, expected, self._accounting.waiting(expected))
 
-    def _want(
+    def _extent(
         self, text: str, start: int | None, end: int | None, purpose: Purpose
     ) -> Extent | None:
         if start is None:
             return None  # Which block holds the last bytes depends on the size.
-        known = self._cache.objects.get(text)
+        known = self._cache.get(text)
         may_be_small = known is None or known.size <= BLOCK_BYTES
         at_once = may_be_small and (start, end) == (0, None)
         # Any other range suggests a large object, of which no more than its blocks may be fetched.
         is_opening = (start, end) == _OPENING
         may_be_all = may_be_small and is_opening and _folder_of(text) not in self._large_folders
-        return Extent(start // BLOCK_BYTES, at_once, Reservation(purpose.priority), may_be_all)
+        reservation = Reservation(priority_of(purpose.expected))
+        return Extent(start // BLOCK_BYTES, at_once, reservation, may_be_all)
 
     def _note_opened(self, text: str, size: int) -> None:
         if len(self._large_folders) >= _MOST_LARGE_FOLDERS:
@@ -196,11 +183,8 @@ class Reader:
         purpose: Purpose,
         recheck: bool,
     ) -> Found:
-        expected = purpose.expected
-        began_at = None if expected is None else expected.since
-        if not recheck and (
-            cached := self._revalidator.fresh(text, self._accounting.clock(), began_at)
-        ):
+        began_at, now = purpose.expected and purpose.expected.since, self._accounting.clock()
+        if not recheck and (cached := self._revalidator.lookup(text, now, began_at)):
             return Found(cached)
         may_be_stale = self._origins.settings.serve_stale and not recheck
         if (
@@ -208,13 +192,11 @@ class Reader:
             and self._origins.client(url).is_down
             and (cached := self._stale(text, stretch))
         ):
-            self._revalidator.ask_unless_asked(url, text)
+            self._finder.ask_unless_asked(url, text)
             return Found(cached)
         try:
             with purpose.waiting:
-                return await self._revalidator.find(
-                    url, text, extent, job_began_at=began_at, recheck=recheck
-                )
+                return await self._finder.find(url, text, extent, began_at, recheck=recheck)
         except OriginUnavailableError:
             if may_be_stale and (cached := self._stale(text, stretch)):
                 return Found(cached)
@@ -222,7 +204,7 @@ class Reader:
 
     def _stale(self, text: str, stretch: range) -> CachedObject | None:
         """An expired version whose wanted bytes are all here, and that nothing has contradicted."""
-        cached = self._cache.objects.get(text)
+        cached = self._cache.get(text)
         if cached is None or not cached.checked_at:
             return None
         indexes = blocks_between(stretch.start, min(stretch.stop, cached.size))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from cacheproxy._daemon.cache.blockstore import BlockStore
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.fill.fetcher import Fetcher
+from cacheproxy._daemon.fill.revalidator import Revalidator
 from cacheproxy._daemon.policy.readahead import Runs
 from cacheproxy._daemon.read.accounting import Accounting
 
@@ -12,7 +13,8 @@ from cacheproxy._daemon.read.accounting import Accounting
 @dataclass(frozen=True, slots=True)
 class Sources:
     cache: CacheIndex
-    fills: Fetcher
+    revalidator: Revalidator
+    fetcher: Fetcher
     accounting: Accounting
     runs: Runs
-    verifier: BlockStore
+    store: BlockStore

@@ -9,18 +9,17 @@ from typing import NamedTuple, Self
 
 from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import Block, CachedObject, block_length, blocks_between
-from cacheproxy._daemon.cache.index import file_of
+from cacheproxy._daemon.cache.index import Reservation, file_of
 from cacheproxy._daemon.counters import ReadResult
-from cacheproxy._daemon.fill.fetcher import Fill, Reservation
+from cacheproxy._daemon.fill.fill import Fill
 from cacheproxy._daemon.fill.passthrough import Passthrough
 from cacheproxy._daemon.fill.verification import refuse_if_failed
 from cacheproxy._daemon.model import Entry
-from cacheproxy._daemon.policy.eviction import Priority
 from cacheproxy._daemon.policy.plan import Expected
 from cacheproxy._daemon.read.accounting import Waiting
-from cacheproxy._daemon.read.readahead import Trail, priority_of
+from cacheproxy._daemon.read.readahead import ReadAhead, priority_of
 from cacheproxy._daemon.read.sources import Sources
-from cacheproxy._daemon.store.files import CHUNK_BYTES, SMALL_BYTES, DamagedBlockError
+from cacheproxy._daemon.store.files import SMALL_BYTES, DamagedBlockError
 from cacheproxy._daemon.tasks import shareable
 from cacheproxy._protocol.blockfile import BLOCK_BYTES, HEADER_BYTES
 from cacheproxy._protocol.errors import CacheProxyError
@@ -53,10 +52,6 @@ class Purpose:
     expected: Expected | None
     waiting: Waiting
 
-    @property
-    def priority(self) -> Priority:
-        return priority_of(self.expected)
-
 
 class Read:
     """Counted with its first piece, so that one which is opened and dropped leaves no trace."""
@@ -83,7 +78,7 @@ class Read:
         self._through: Passthrough | None = None
         self._open_file: tuple[Block, int] | None = None
         self.result: ReadResult = fetch or self._survey()
-        self._trail = Trail(sources, url, cached, self.start, self.end)
+        self._ahead = ReadAhead(sources, url, cached, self.start, self.end)
         self._enter_block()
 
     def __enter__(self) -> Self:
@@ -127,7 +122,9 @@ class Read:
         end = self._position - block.index * BLOCK_BYTES
         while unsent_bytes and error is None:
             try:
-                part = await self._read_part(block, fd, end - unsent_bytes, unsent_bytes)
+                part = await self._sources.store.read_part(
+                    block, fd, end - unsent_bytes, unsent_bytes
+                )
             except (OSError, DamagedBlockError) as failure:
                 error = failure
             else:
@@ -138,7 +135,7 @@ class Read:
             return
         self._sources.cache.note_unreadable(block, error)
         wanted = range(self._position - unsent_bytes, self._position)
-        with closing(await self._pass_through(wanted)) as through:
+        with closing(self._pass_through(wanted)) as through:
             while unsent_bytes:
                 piece = await through.read(PIECE_BYTES)
                 unsent_bytes -= len(piece)
@@ -152,7 +149,7 @@ class Read:
     def _survey(self) -> ReadResult:
         result: ReadResult = "hit"
         for index in blocks_between(self.start, self.end)[:_MOST_BLOCKS_TO_SURVEY]:
-            source = self._cached.block(index) or self._sources.fills.get(self._cached, index)
+            source = self._cached.block(index) or self._sources.fetcher.get(self._cached, index)
             if source is None:
                 return "miss"
             if isinstance(source, Fill) and not source.is_whole:
@@ -166,7 +163,7 @@ class Read:
         index = self._position // BLOCK_BYTES
         if self._cached.block(index) is None:
             self._hold_fill(index)
-        self._trail.read_ahead(self._position, self._purpose.expected)
+        self._ahead.start(self._position, self._purpose.expected)
 
     def _leave_block(self, *, to_end: bool) -> None:
         self._setbacks = 0
@@ -176,17 +173,14 @@ class Read:
             self._through = None
 
     def _hold_fill(self, index: int) -> Fill:
-        fills, cached = self._sources.fills, self._cached
-        fill = fills.get(cached, index)
-        self._fill = fill or fills.start(
-            self._url, cached, index, Reservation(self._purpose.priority)
-        )
+        reservation = Reservation(priority_of(self._purpose.expected))
+        self._fill = self._sources.fetcher.join(self._url, self._cached, index, reservation)
         self._fill.holders += 1
         return self._fill
 
     def _let_go_of_fill(self, *, to_end: bool) -> None:
         if self._fill is not None:
-            self._sources.fills.let_go(self._fill, to_end=to_end)
+            self._sources.fetcher.let_go(self._fill, to_end=to_end)
             self._fill = None
 
     async def _piece(self, index: int, offset: int, count: int, spans: bool) -> Piece:
@@ -202,18 +196,18 @@ class Read:
         with self._purpose.waiting:
             if self._through is None:
                 wanted = range(self._position, self._position + count)
-                self._through = await self._pass_through(wanted)
+                self._through = self._pass_through(wanted)
             passed = await self._through.read(PIECE_BYTES)
         self._sources.accounting.counters.uncached_bytes += len(passed)
         return passed
 
-    async def _pass_through(self, wanted: range) -> Passthrough:
-        fills, is_whole = self._sources.fills, self.end - self.start == self._cached.size
-        return await Passthrough.open(fills, self._url, self._cached, wanted, verified=is_whole)
+    def _pass_through(self, wanted: range) -> Passthrough:
+        is_whole = self.end - self.start == self._cached.size
+        return Passthrough(self._sources.fetcher, self._url, self._cached, wanted, is_whole)
 
     async def _from_fill(self, fill: Fill, offset: int, count: int) -> Piece | None:
         if fill.available <= offset and not fill.has_ended:
-            with self._purpose.waiting, self._trail.catching_up(self._purpose.expected):
+            with self._purpose.waiting, self._ahead.catching_up(self._purpose.expected):
                 while fill.available <= offset and not fill.has_ended:
                     await fill.changed.wait()
         if fill.error is not None:
@@ -230,17 +224,17 @@ class Read:
         return None
 
     async def _from_disk(self, block: Block, offset: int, count: int, spans: bool) -> Piece | None:
-        volume, file = self._sources.cache.volume, file_of(block)
+        volume, store, file = self._sources.cache.volume, self._sources.store, file_of(block)
         try:
             if block.length <= PIECE_BYTES:
                 body = await volume.read(file)
                 return body if count == block.length else body[offset : offset + count]
             fd = await volume.open(file)
             self._open_file = (block, fd)
-            if spans and count > PIECE_BYTES and await self._may_send_file(block, fd, count):
-                is_verified = partial(self._sources.verifier.is_verified_through, block, fd)
+            if spans and count > PIECE_BYTES and await store.may_send_file(block, fd, count):
+                is_verified = partial(store.is_verified_through, block, fd)
                 return FileSpan(fd, HEADER_BYTES + offset, count, is_verified)
-            part = await self._read_part(block, fd, offset, count)
+            part = await store.read_part(block, fd, offset, count)
             self._close_file()
             return part
         except (OSError, DamagedBlockError) as error:
@@ -252,29 +246,6 @@ class Read:
                 self.result = "miss"
             return None
 
-    async def _may_send_file(self, block: Block, fd: int, count: int) -> bool:
-        verifier = self._sources.verifier
-        if verifier.is_verified_through(block, fd) and not block.was_granted:
-            return True
-        # From the disk, a range should not cost its whole block each time.
-        files = self._sources.cache.volume.files
-        if block.running_crcs and not files.is_in_memory(fd, block.length):
-            return False
-        await verifier.verify(block, fd, for_parts=count < block.length)
-        return verifier.is_verified_through(block, fd)
-
-    async def _read_part(self, block: Block, fd: int, offset: int, count: int) -> bytearray:
-        """At most a piece, checksummed."""
-        verifier = self._sources.verifier
-        if not block.running_crcs:
-            await verifier.verify(block, fd, for_parts=True)
-        # Missing pages must be noticed now: the kernel reads ahead of what is checksummed here.
-        verifier.is_verified_through(block, fd)
-        if count > PIECE_BYTES:
-            count = PIECE_BYTES - offset % CHUNK_BYTES
-        volume = self._sources.cache.volume
-        return await volume.read_part(file_of(block), offset, count, block.running_crcs)
-
     def _close_file(self) -> None:
         if self._open_file is not None:
             block, fd = self._open_file
@@ -285,14 +256,14 @@ class Read:
         cached, accounting, purpose = self._cached, self._sources.accounting, self._purpose
         is_first, self._has_begun = not self._has_begun, True
         if is_first:
-            accounting.count(self.result, self.end - self.start)
+            accounting.record_reads(self.result, self.end - self.start)
             # Again, since a read that was opened beside this one may have taken the entry.
             purpose.expected = accounting.expect(purpose.entry, index, purpose.job)
         is_last = self._position == self.end
         # A small object is spoken for with its first piece, a large one block by block.
         if is_first if cached.size <= BLOCK_BYTES else not left_in_block:
             ends = is_last or cached.size <= BLOCK_BYTES
-            self._trail.note_block(index, purpose.expected, is_last=ends)
+            self._ahead.note_block(index, purpose.expected, is_last=ends)
         if not left_in_block:
             block_end = index * BLOCK_BYTES + block_length(cached.size, index)
             self._leave_block(to_end=self._position == block_end)

@@ -91,7 +91,7 @@ class Pages:
             return None
         offset = self._file_bytes
         self._file_bytes += len(packed)
-        self._space.used_bytes += len(packed)
+        self._space.count(len(packed))
         self._is_appending = True
         try:
             if self._file is None:
@@ -104,7 +104,7 @@ class Pages:
         return (offset, written) if written == len(packed) else None
 
     def _drop_file(self) -> None:
-        self._space.used_bytes -= self._file_bytes
+        self._space.count(-self._file_bytes)
         self._file_bytes = 0
         if self._file is not None:
             asyncio.get_running_loop().run_in_executor(None, self._file.close)

@@ -58,6 +58,14 @@ class Space:
         self._file_bytes -= self._on_disk(length)
         self.files -= 1
 
+    def count(self, size: int) -> None:
+        """Bytes that are no indexed block's: a manifest's pages, or rows yet to be loaded."""
+        self.used_bytes += size
+
+    def reserve(self, size: int) -> None:
+        """A negative size releases."""
+        self.reserved_bytes += size
+
     def note_disk(self, room: DiskRoom, bookkeeping_bytes: int) -> None:
         """Correct the limits by the disk: other users fill it, and folders never shrink."""
         foreseen_bytes = self.used_bytes - self._file_bytes + self.shards * self._unit_bytes

@@ -1,19 +1,15 @@
 """Writes in terms that hold for every store, for a front that speaks no store's protocol."""
 
 import logging
-from collections.abc import AsyncIterable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
+from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.base import OriginWriter, Part, Upload, WriteOptions, Written
 from cacheproxy._daemon.origin.refusals import condition_failed
-from cacheproxy._daemon.tasks import Tasks
+from cacheproxy._daemon.write.writer import Writer
 from cacheproxy._protocol.errors import CacheProxyError, NotFoundError
 from cacheproxy._protocol.urls import ObjectUrl, shown
-
-if TYPE_CHECKING:
-    from cacheproxy._daemon.service import CacheService
-    from cacheproxy._daemon.write.writer import Writer
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +19,9 @@ _MAX_WATCHED_UPLOADS = 10_000
 
 
 class ObjectWriter:
-    def __init__(self, service: "CacheService", writes: "Writer", tasks: Tasks) -> None:
-        self._service = service
+    def __init__(self, writes: Writer, stat: Callable[..., Awaitable[ObjectInfo]]) -> None:
         self._writes = writes
-        self._tasks = tasks
+        self._stat = stat
         # When each open upload was last used. The least recent comes first.
         self._used_at: dict[tuple[ObjectUrl, str], float] = {}
 
@@ -34,7 +29,7 @@ class ObjectWriter:
         """The version to make a write conditional on. GCS takes a generation, and no ETag."""
         self._writes.check(url)
         try:
-            info = await self._service.stat(url, fresh=True)
+            info = await self._stat(url, fresh=True)
         except NotFoundError:
             raise condition_failed(url) from None
         if info.etag.strip('"') != etag.strip('"'):
@@ -105,10 +100,10 @@ class ObjectWriter:
         self._used_at.pop((url, upload_id), None)
 
     def expire(self) -> None:
-        used_by = self._service.clock() - ABANDONED_AFTER_S
+        used_by = self._writes.clock() - ABANDONED_AFTER_S
         for key in [key for key, used_at in self._used_at.items() if used_at <= used_by]:
             del self._used_at[key]
-            self._tasks.spawn(self._abandon(*key))
+            self._writes.tasks.spawn(self._abandon(*key))
 
     async def _abandon(self, url: ObjectUrl, upload_id: str) -> None:
         try:
@@ -118,10 +113,10 @@ class ObjectWriter:
 
     def _writer(self, url: ObjectUrl) -> OriginWriter:
         self._writes.check(url)
-        return self._service.origin(url.store).writer
+        return self._writes.origins.by_store[url.store].writer
 
     def _watch(self, url: ObjectUrl, upload_id: str) -> None:
         self._used_at.pop((url, upload_id), None)
-        self._used_at[url, upload_id] = self._service.clock()
+        self._used_at[url, upload_id] = self._writes.clock()
         if len(self._used_at) > _MAX_WATCHED_UPLOADS:
             del self._used_at[next(iter(self._used_at))]

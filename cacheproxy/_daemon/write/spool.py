@@ -9,14 +9,13 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from cacheproxy._daemon.blocks import block_count, block_length
+from cacheproxy._daemon.cache.index import CacheIndex
+from cacheproxy._daemon.fill.memory import MemoryBudget
 from cacheproxy._daemon.store.files import DamagedBlockError, StoredFile
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
-
-if TYPE_CHECKING:
-    from cacheproxy._daemon.service import CacheService
 
 # Without memory for a block, a spool writes pieces of about this size.
 _SMALL_PIECE_BYTES = 256 * 2**10
@@ -29,8 +28,9 @@ _DISK_PATIENCE_S = 5.0
 class SpoolRoom:
     """The disk and memory that all spools share."""
 
-    def __init__(self, service: "CacheService") -> None:
-        self._service = service
+    def __init__(self, cache: CacheIndex, memory: MemoryBudget) -> None:
+        self._cache = cache
+        self._memory = memory
         self.disk_bytes = 0
         self.memory_bytes = 0
         # Called before a write that the spools' share, or the cache's free space, cannot take.
@@ -38,22 +38,22 @@ class SpoolRoom:
 
     @property
     def limit_bytes(self) -> int:
-        return int(self._service.cache.volume.space.limit_bytes * _DISK_SHARE)
+        return int(self._cache.space.limit_bytes * _DISK_SHARE)
 
     def take_buffer(self) -> bool:
-        most = self._service.settings.fill_memory_bytes * _MEMORY_SHARE
-        if self.memory_bytes + BLOCK_BYTES > most or not self._service.memory.try_take(BLOCK_BYTES):
+        most = self._memory.limit_bytes * _MEMORY_SHARE
+        if self.memory_bytes + BLOCK_BYTES > most or not self._memory.try_take(BLOCK_BYTES):
             return False
         self.memory_bytes += BLOCK_BYTES
         return True
 
     def give_back_buffer(self) -> None:
         self.memory_bytes -= BLOCK_BYTES
-        self._service.memory.give_back(BLOCK_BYTES)
+        self._memory.give_back(BLOCK_BYTES)
 
     async def write(self, url: str, body: bytearray) -> StoredFile | None:
         length, file = len(body), None
-        free_bytes = self._service.cache.volume.space.free_bytes
+        free_bytes = self._cache.space.free_bytes
         if length > min(free_bytes, self.limit_bytes - self.disk_bytes):
             self.on_shortage()
         if self.disk_bytes + length > self.limit_bytes:
@@ -61,7 +61,7 @@ class SpoolRoom:
         self.disk_bytes += length
         try:
             async with asyncio.timeout(_DISK_PATIENCE_S):
-                file = await self._service.cache.write_file(url, body)
+                file = await self._cache.write_file(url, body)
         except TimeoutError:
             pass
         finally:
@@ -71,13 +71,13 @@ class SpoolRoom:
 
     async def read(self, file: StoredFile) -> bytearray | None:
         try:
-            return await self._service.cache.volume.read(file)
+            return await self._cache.volume.read(file)
         except (OSError, DamagedBlockError):
             return None
 
     def delete(self, file: StoredFile) -> None:
         self.hand_over(file)
-        self._service.cache.volume.delete(file)
+        self._cache.volume.delete(file)
 
     def hand_over(self, file: StoredFile) -> None:
         self.disk_bytes -= file.length

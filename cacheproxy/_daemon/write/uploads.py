@@ -16,7 +16,7 @@ from cacheproxy._protocol.urls import ObjectUrl
 # An upload with no request for this long gives its disk space to whoever needs it.
 _EVICTABLE_AFTER_S = 5.0
 # After this long it is forgotten.
-STASH_IDLE_S = 15 * 60.0
+SPOOL_IDLE_S = 15 * 60.0
 _MAX_UPLOADS = 10_000
 
 
@@ -118,7 +118,7 @@ class Uploads:
         finally:
             self._changing -= Counter(urls)
 
-    def expire(self, idle_s: float = STASH_IDLE_S) -> None:
+    def expire(self, idle_s: float = SPOOL_IDLE_S) -> None:
         used_by = self._clock() - idle_s
         for key in [key for key, upload in self._uploads.items() if upload.used_at <= used_by]:
             self.drop(*key)

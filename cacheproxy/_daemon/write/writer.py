@@ -16,27 +16,27 @@ import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from math import inf
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
+from cacheproxy._daemon.access import Access
+from cacheproxy._daemon.cache.index import CacheIndex
+from cacheproxy._daemon.counters import Counters
+from cacheproxy._daemon.fill.listings import Listings
+from cacheproxy._daemon.fill.memory import MemoryBudget
+from cacheproxy._daemon.fill.revalidator import Revalidator
 from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.origin.streams import RequestBody
-from cacheproxy._daemon.read.direct import LEASE_S
+from cacheproxy._daemon.policy.freshness import LEASE_S
 from cacheproxy._daemon.tasks import Tasks
-from cacheproxy._daemon.write.objects import ObjectWriter
 from cacheproxy._daemon.write.sending import Sending
 from cacheproxy._daemon.write.spool import Spool, SpoolRoom
 from cacheproxy._daemon.write.uploads import Uploads
 from cacheproxy._protocol.errors import CacheProxyError, OriginThrottledError
 from cacheproxy._protocol.urls import ObjectUrl
 
-if TYPE_CHECKING:
-    from cacheproxy._daemon.service import CacheService
-
 T = TypeVar("T")
 
-# A write that got no answer may still land. Until this has passed, each read asks the origin.
-DOUBT_S = 15 * 60.0
 # An origin takes minutes to copy or join a large object: this many times a read's deadline.
 _SLOW_FACTOR = 20
 # The answer waits this long for the bytes to be cached. The rest goes on behind it.
@@ -62,20 +62,33 @@ class Change:
 
 
 class Writer:
-    def __init__(self, service: "CacheService") -> None:
-        self._service = service
-        self._room = SpoolRoom(service)
-        self.uploads = Uploads(self._room, service.clock)
-        self._tasks = Tasks()
-        self.objects = ObjectWriter(service, self, self._tasks)
-        # By URL, until when a write with no known outcome may still land.
-        self.in_doubt: dict[str, float] = {}
+    def __init__(
+        self,
+        cache: CacheIndex,
+        memory: MemoryBudget,
+        revalidator: Revalidator,
+        listings: Listings,
+        origins: Origins,
+        access: Access,
+        counters: Counters,
+        clock: Callable[[], float],
+    ) -> None:
+        self.origins = origins
+        self.clock = clock
+        self.tasks = Tasks()
+        self._cache = cache
+        self._revalidator = revalidator
+        self._listings = listings
+        self._access = access
+        self._counters = counters
+        self._room = SpoolRoom(cache, memory)
+        self.uploads = Uploads(self._room, clock)
         self._cutting = asyncio.Semaphore(2)
         self._displaced_bytes = 0
 
     def check(self, url: ObjectUrl) -> None:
         """Refuse a write before its body is invited. Each method below checks again."""
-        self._service.allow(url, "write")
+        self._access.allow(url, "write")
 
     def spool(self, url: ObjectUrl) -> Spool:
         return Spool(self._room, str(url))
@@ -106,7 +119,7 @@ class Writer:
         if not await self._flush_catalogue():
             # A row without its files is harmless too.
             self._forget(urls)
-            await self._service.cache.settle()
+            await self._cache.settle()
         change, caching = Change(Spool(self._room, str(urls[0]) if urls else "")), None
         had_files = False
         try:
@@ -115,7 +128,7 @@ class Writer:
             had_files = self._have_files(urls)
             if change.version is not None:
                 # It takes its first step after the forgetting below.
-                caching = self._tasks.spawn(self._cache(urls[0], change))
+                caching = self.tasks.spawn(self._keep(urls[0], change))
         except BaseException as error:
             change.spool.discard()
             if _is_refusal(error):
@@ -123,13 +136,13 @@ class Writer:
                 self._doubt(urls)
                 urls = ()
             else:
-                until = self._service.clock() + DOUBT_S
-                self.in_doubt.update(dict.fromkeys(map(str, urls), until))
+                for url in urls:
+                    self._revalidator.note_unanswered_write(str(url), self.clock())
             raise
         finally:
             self._forget(urls)
         if had_files or not await self._flush_catalogue():
-            await self._service.cache.settle()
+            await self._cache.settle()
         else:
             await self._outlast_grants()
         if caching is not None:
@@ -137,66 +150,67 @@ class Writer:
 
     def keep_house(self) -> None:
         self.uploads.expire()
-        counters = self._service.counters
-        displaced_bytes = counters.evicted_bytes + counters.uncached_bytes
+        displaced_bytes = self._counters.evicted_bytes + self._counters.uncached_bytes
         if displaced_bytes > self._displaced_bytes:
             self.uploads.evict_idle()
         self._displaced_bytes = displaced_bytes
-        self.objects.expire()
-        self._end_doubts(self._service.clock())
 
     async def close(self) -> None:
-        await self._tasks.close()
+        await self.tasks.close()
         self.uploads.expire(0)
-        self._end_doubts(inf)
 
-    def _end_doubts(self, now: float) -> None:
-        for url in [url for url, until in self.in_doubt.items() if until <= now]:
-            del self.in_doubt[url]
-            self._service.doubt(url)
+    def forget(self, url: str) -> None:
+        """The object may have changed: nothing known of it, or under way for it, holds."""
+        self._listings.forget(url)
+        self._revalidator.forget(url)
 
     def _sending(self, url: ObjectUrl, factor: int) -> Sending:
         self.check(url)
-        service = self._service
-        patience_s = service.settings.read_deadline_s * factor
-        return Sending(url, service.counters.origins[url.store], patience_s)
+        patience_s = self.origins.settings.read_deadline_s * factor
+        return Sending(url, self._counters.origins[url.store], patience_s)
 
-    async def _cache(self, url: ObjectUrl, change: Change) -> None:
-        """Another write may overtake this one, so the service checks before it serves the bytes."""
-        service, asked_at = self._service, self._service.clock()
+    async def _keep(self, url: ObjectUrl, change: Change) -> None:
+        asked_at = self.clock()
         # The writer may have no right to read. Its write has succeeded all the same.
         with change.spool as spool, suppress(CacheProxyError):
-            info = change.info or await service.forward(
-                url, "read", lambda origin: origin.stat(url.bucket, url.key)
-            )
-            if info.version == change.version and info.size >= spool.size:
-                async with self._cutting:
-                    await spool.cut_into_blocks(info.size)
-                service.adopt(str(url), info, spool.hand_over(), asked_at)
+            allowed = self._access.allow(url)
+            info = change.info or await self.origins.client(url).stat(allowed)
+            if info.version != change.version or info.size < spool.size:
+                return
+            async with self._cutting:
+                await spool.cut_into_blocks(info.size)
+            known = self._cache.get(str(url))
+            cached = self._revalidator.observe(str(url), info, asked_at)
+            if cached is not known:
+                # Another write may have overtaken this one, so the next reader asks first.
+                self._revalidator.distrust(cached)
+            for index, file in spool.hand_over().items():
+                self._cache.commit(cached, index, file)
 
     async def _flush_catalogue(self) -> bool:
         """Unlike ``settle``, this waits for no block file. False if the catalogue fails."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_CATALOGUE_PATIENCE_S):
-                return await self._service.cache.persistence.flush()
+                return await self._cache.persistence.flush()
         return False
 
     def _have_files(self, urls: tuple[ObjectUrl, ...]) -> bool:
-        known = map(self._service.cache.objects.get, map(str, urls))
+        known = map(self._cache.get, map(str, urls))
         return any(cached is not None and cached.has_blocks for cached in known)
 
     async def _outlast_grants(self) -> None:
         """A file that left the index a moment ago is read in place until it or its grant goes."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._service.cache.volume.settle(), LEASE_S)
+            await asyncio.wait_for(self._cache.volume.settle(), LEASE_S)
 
     def _doubt(self, urls: tuple[ObjectUrl, ...]) -> None:
         for url in urls:
-            self._service.doubt(str(url))
+            self._listings.forget(str(url))
+            self._revalidator.doubt(str(url))
 
     def _forget(self, urls: tuple[ObjectUrl, ...]) -> None:
         for url in urls:
-            self._service.forget(str(url))
+            self.forget(str(url))
 
 
 def _is_refusal(error: BaseException) -> bool:

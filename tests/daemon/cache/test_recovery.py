@@ -7,6 +7,7 @@ import pytest
 from cacheproxy._daemon.cache import recovery
 from cacheproxy._daemon.store.catalogue import Catalogue
 from cacheproxy._demo.bucket import Synthetic
+from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.urls import parse_url
 
 
@@ -95,3 +96,26 @@ def test_evict_waits_only_for_its_own_rows_while_the_index_loads(
         may_load.set()
     daemon.call(daemon.service.recovery.loaded.wait)
     assert results(daemon, keys) == ["miss"] * 3 + ["hit"] * 2
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_a_large_object_is_checked_whole_after_a_restart_with_no_block_read_again(
+    bucket, daemon, monkeypatch, store, is_sound
+):
+    bucket.put("k", content := Synthetic(4 * BLOCK_BYTES, 1))
+    path = f"/{store}/data/k"
+    for index in (2, 1, 0):
+        if index == 1 and not is_sound:
+            bucket.inject("corrupt", times=1)
+        daemon.get(path, {"Range": f"bytes={index * BLOCK_BYTES + 9}-{index * BLOCK_BYTES + 9}"})
+        daemon.settle()
+    assert daemon.service.usage().blocks == 3
+    daemon.restart()
+    read_again, volume = [], daemon.service.cache.volume
+    monkeypatch.setattr(volume.files, "read_whole", lambda file, wait: read_again.append(file))
+    answer = daemon.get(path, {"Range": "bytes=-8"})
+    if is_sound:
+        assert answer.body == content.read()[-8:]
+    else:
+        assert answer.error["code"] == "integrity"
+    assert not read_again

@@ -69,6 +69,46 @@ def test_workers_do_the_fetching_and_it_is_counted(daemon, bucket, store):
     assert daemon.metrics().total("cacheproxy_origin_fetched_bytes_total") == 114 * 5000
 
 
+def test_workers_fetch_the_blocks_of_large_objects(daemon, bucket, store):
+    contents = put(bucket, "shard", [6 * BLOCK_BYTES + 5], store)
+    daemon.job.extend(contents)
+    assert daemon.job.wait(60).complete
+    agents = agents_for(bucket, "shard/")
+    assert agents.count(bucket.log[0].headers["User-Agent"]) == 0 < len(agents) == 7
+    assert_prefetched(daemon, contents)
+
+
+def test_a_corrupt_block_from_a_worker_fails_the_whole_object(daemon, bucket):
+    ((url, content),) = put(bucket, "shard", [6 * BLOCK_BYTES]).items()
+    with bucket.hold(op="get", times=1, decided=True) as gate:
+        daemon.job.extend([url])
+        gate.wait()
+        bucket.inject("corrupt", op="get", times=1)
+    assert [failure.code for failure in daemon.job.wait(60).failures] == ["integrity"]
+    assert content.matches(daemon.client.read(url))
+
+
+def test_the_blocks_of_a_worker_that_dies_are_fetched_by_the_daemon(daemon, bucket):
+    contents = put(bucket, "shard", [3 * BLOCK_BYTES])
+    daemon.client.read(bucket.url("shard/0"), 1, 2)
+    with bucket.hold(op="get") as gate:
+        daemon.job.extend(contents)
+        gate.wait(2)
+        for pid in pids(daemon):
+            os.kill(pid, signal.SIGKILL)
+    assert daemon.job.wait(60).complete
+    assert_prefetched(daemon, contents)
+
+
+def test_orders_in_workers_count_in_the_one_budget_for_memory(daemon, bucket):
+    memory, budget_bytes = daemon.service.memory, daemon.service.settings.fill_memory_bytes
+    with bucket.hold(op="get") as gate:
+        daemon.job.extend(put(bucket, "more", [5000] * 20))
+        gate.wait(20)
+        assert memory.used_bytes >= 20 * 5000
+    assert memory.limit_bytes == budget_bytes - budget_bytes // 8
+
+
 def test_what_is_unusual_comes_out_the_same(daemon, bucket):
     contents = put(bucket, "odd", [0, 4000, 4000, 300_000, 2 * BLOCK_BYTES])
     bucket.inject("corrupt", key="odd/1", times=1)
@@ -247,4 +287,4 @@ def test_objects_that_outgrow_their_reservations_stay_within_the_workers_share_o
             eventually(lambda: all(bucket.sent_bytes(f"large/{n}") for n in range(24)))
             os.kill(pid, signal.SIGCONT)
         assert job.wait(60).complete
-    assert size <= max(passed) <= 2 * 2**20
+    assert size <= max(passed) <= 2**20

@@ -1,4 +1,4 @@
-"""Spooles against a plain model, with blocks of 8 bytes and a disk in memory."""
+"""Spools against a plain model, with blocks of 8 bytes and a disk in memory."""
 
 import asyncio
 import itertools
@@ -12,7 +12,7 @@ from cacheproxy._daemon.fill.memory import MemoryBudget
 from cacheproxy._daemon.store.files import DamagedBlockError, StoredFile
 from cacheproxy._daemon.write import spool as spool_module
 from cacheproxy._daemon.write.spool import Spool, SpoolRoom
-from cacheproxy._daemon.write.uploads import STASH_IDLE_S, Uploads
+from cacheproxy._daemon.write.uploads import SPOOL_IDLE_S, Uploads
 from cacheproxy._protocol.urls import ObjectUrl
 
 BLOCK = 8
@@ -27,9 +27,8 @@ class Rig:
         self.now = 0.0
         self.space = SimpleNamespace(limit_bytes=10**6, free_bytes=10**6)
         self.memory = MemoryBudget(4 * BLOCK)
-        self.settings = SimpleNamespace(fill_memory_bytes=4 * BLOCK)
-        self.cache = self.disk = self
-        self.room = SpoolRoom(self)
+        self.volume = self
+        self.room = SpoolRoom(self, self.memory)
         self.uploads = Uploads(self.room, lambda: self.now)
         self._ids = itertools.count()
 
@@ -167,7 +166,7 @@ async def test_spools_leave_a_share_of_the_cache_to_reads(rig):
 
 async def test_an_idle_upload_gives_its_space_back(rig):
     await rig.send_part(1, bytes(20), "tag", random.Random(0))
-    rig.now += STASH_IDLE_S - 1
+    rig.now += SPOOL_IDLE_S - 1
     rig.uploads.expire()
     assert rig.room.disk_bytes == 20
     rig.now += 1

@@ -1,5 +1,5 @@
-"""Processes that fetch, check and write small objects for the prefetcher.
+"""Processes that run the fill pipeline for prefetches, and write the blocks.
 
-They know nothing of the index or the plan, and take only the usual case. Whatever a worker
-declines, or leaves undone by dying, the daemon fetches itself.
+They know nothing of the index or the plan. Whatever a worker declines, or leaves undone by dying,
+the daemon fetches itself.
 """

@@ -15,27 +15,33 @@ T = TypeVar("T")
 
 # A worker with orders reports at least this often, so silence means that it hangs.
 HEARTBEAT_S = 0.5
+# The daemon starts again on what is declined, so a worker gives up early.
+WORKERS_SHARE_OF_DEADLINE = 0.25
 _LENGTH_BYTES = 4
 
 
-class Order(Struct, array_like=True, gc=False):
+class FillOrder(Struct, array_like=True, gc=False):
     url: str
-    file_id: int
-    # The most that the file may hold.
+    # The most that the file may hold. The daemon keeps so much room and memory for it.
     room_bytes: int
+    index: int = 0
+    # None asks for whichever version is current.
+    known: ObjectInfo | None = None
+    file_id: int = 0
 
 
 class Outcome(Struct, array_like=True, gc=False):
     file_id: int
     # None if the order is declined.
     info: ObjectInfo | None = None
+    crcs: dict[str, int] = {}
     latency_s: float = 0.0
-    # The object, if it could not be written.
+    # The block, if it could not be written.
     body: bytes | None = None
 
 
 class Instruction(Struct, array_like=True):
-    orders: list[Order]
+    orders: list[FillOrder]
     # In the first alone.
     settings: ServiceSettings | None = None
 

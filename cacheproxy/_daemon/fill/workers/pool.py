@@ -9,23 +9,24 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
 from msgspec.structs import replace
 
+from cacheproxy._daemon.blocks import block_length
 from cacheproxy._daemon.fill.memory import MemoryBudget
+from cacheproxy._daemon.fill.pipeline import FillResult
 from cacheproxy._daemon.fill.workers import messages
-from cacheproxy._daemon.fill.workers.messages import Instruction, Order, Outcome, Report
+from cacheproxy._daemon.fill.workers.messages import FillOrder, Instruction, Outcome, Report
+from cacheproxy._daemon.origin.client import OriginClient
 from cacheproxy._daemon.origin.registry import Origins
-from cacheproxy._daemon.settings import ServiceSettings
 from cacheproxy._daemon.store.files import StoredFile
 from cacheproxy._daemon.store.volume import Volume
 from cacheproxy._daemon.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
-# What the caller knows an order by.
-Ticket = TypeVar("Ticket")
+# Called once for each order, with None if it is declined. It then owns the file, if there is one.
+OnEnd = Callable[[FillResult | None], None]
 
 _CORES_A_WORKER = 4
 _FEWEST_CORES = 8
@@ -41,27 +42,26 @@ def default_count(cores: int) -> int:
 
 
 @dataclass(slots=True, eq=False)
-class _Worker(Generic[Ticket]):
+class _Worker:
     process: asyncio.subprocess.Process
     writer: asyncio.StreamWriter
     heard_at: float = 0.0
-    unsent: list[Order] = field(default_factory=list)
-    awaited: dict[int, tuple[Order, Ticket]] = field(default_factory=dict)
+    unsent: list[FillOrder] = field(default_factory=list)
+    awaited: dict[int, tuple[FillOrder, OriginClient, OnEnd]] = field(default_factory=dict)
 
 
-class Workers(Generic[Ticket]):
-    def __init__(
-        self, origins: Origins, volume: Volume, on_outcome: Callable[[Ticket, Outcome], None]
-    ) -> None:
-        """``on_outcome`` is called once for each order, and then owns the file that it names."""
+class Workers:
+    def __init__(self, origins: Origins, volume: Volume, memory: MemoryBudget) -> None:
         chosen = origins.settings.fill_workers
         self.count = default_count(len(os.sched_getaffinity(0))) if chosen is None else chosen
-        self.ready: list[_Worker[Ticket]] = []
+        self.ready: list[_Worker] = []
         self._origins = origins
         self._volume = volume
-        self._on_outcome = on_outcome
+        self._memory = memory
         self._tasks = Tasks()
         self._has_started = False
+        # What all workers together may hold beyond their orders' room.
+        self._excess_bytes = memory.limit_bytes // 8
         self._has_orders = asyncio.Event()
 
     def can_take_orders(self) -> bool:
@@ -70,13 +70,13 @@ class Workers(Generic[Ticket]):
             self._start()
         return bool(self.ready)
 
-    def order(self, wanted: list[tuple[str, Ticket]], room_bytes: int) -> None:
-        """For each URL, ``room_bytes`` are reserved already."""
-        for url, ticket in wanted:
-            worker = min(self.ready, key=lambda worker: len(worker.awaited))
-            order = Order(url, self._volume.new_id(), room_bytes)
-            worker.awaited[order.file_id] = (order, ticket)
-            worker.unsent.append(order)
+    def submit(self, client: OriginClient, order: FillOrder, on_end: OnEnd) -> None:
+        """The caller holds the order's room, on the disk and in the budget for memory."""
+        worker = min(self.ready, key=lambda worker: len(worker.awaited))
+        order.file_id = self._volume.new_id()
+        worker.awaited[order.file_id] = (order, client, on_end)
+        worker.unsent.append(order)
+        client.counters.in_flight += 1
         self._has_orders.set()
 
     def keep_house(self) -> None:
@@ -90,6 +90,7 @@ class Workers(Generic[Ticket]):
 
     def _start(self) -> None:
         self._has_started = True
+        self._memory.set_aside(self._excess_bytes)
         self._tasks.keep_running(self._dispatch)
         for _ in range(self.count):
             self._tasks.keep_running(self._keep_one)
@@ -138,25 +139,20 @@ class Workers(Generic[Ticket]):
                 process = await asyncio.create_subprocess_exec(
                     sys.executable, "-P", "-m", __package__, stdin=theirs.fileno()
                 )
-            worker: _Worker[Ticket] | None = None
+            worker: _Worker | None = None
             try:
                 reader, writer = await asyncio.open_unix_connection(sock=ours.dup())
                 worker = _Worker(process, writer)
-                messages.send(writer, Instruction([], self._worker_settings()))
+                share_bytes = self._excess_bytes // self.count
+                settings = replace(self._origins.settings, fill_memory_bytes=share_bytes)
+                messages.send(writer, Instruction([], settings))
                 async for report in messages.receive(reader, Report):
                     self._take(worker, report)
             finally:
-                await self._bury(process, worker)
+                await self._end(process, worker)
         return process.returncode
 
-    def _worker_settings(self) -> ServiceSettings:
-        """Prefetch's share of the memory covers the orders' room. The workers split the rest."""
-        settings = self._origins.settings
-        memory = MemoryBudget(settings.fill_memory_bytes)
-        rest_bytes = memory.limit_bytes - memory.background_bytes
-        return replace(settings, fill_memory_bytes=rest_bytes // self.count)
-
-    def _take(self, worker: _Worker[Ticket], report: Report) -> None:
+    def _take(self, worker: _Worker, report: Report) -> None:
         if not worker.heard_at:
             self.ready.append(worker)
         worker.heard_at = time.monotonic()
@@ -164,12 +160,19 @@ class Workers(Generic[Ticket]):
         for outcome in report.outcomes:
             self._conclude(worker, outcome)
 
-    def _conclude(self, worker: _Worker[Ticket], outcome: Outcome) -> None:
-        self._on_outcome(worker.awaited.pop(outcome.file_id)[1], outcome)
+    def _conclude(self, worker: _Worker, outcome: Outcome) -> None:
+        order, client, on_end = worker.awaited.pop(outcome.file_id)
+        client.counters.in_flight -= 1
+        if (info := outcome.info) is None:
+            return on_end(None)
+        client.note_success("get", outcome.latency_s)
+        if outcome.body is not None:
+            return on_end(FillResult(info, outcome.crcs, outcome.body))
+        file = StoredFile(order.file_id, order.url, block_length(info.size, order.index))
+        self._volume.space.take(file.url, file.length)
+        return on_end(FillResult(info, outcome.crcs, file))
 
-    async def _bury(
-        self, process: asyncio.subprocess.Process, worker: _Worker[Ticket] | None
-    ) -> None:
+    async def _end(self, process: asyncio.subprocess.Process, worker: _Worker | None) -> None:
         if worker in self.ready:
             self.ready.remove(worker)
         with suppress(ProcessLookupError):
@@ -180,7 +183,7 @@ class Workers(Generic[Ticket]):
         finally:
             if worker is not None:
                 worker.writer.transport.abort()
-                for order, _ in list(worker.awaited.values()):
+                for order, *_ in list(worker.awaited.values()):
                     # It may have written the file.
                     self._volume.space.take(order.url, order.room_bytes)
                     self._volume.delete(StoredFile(order.file_id, order.url, order.room_bytes))

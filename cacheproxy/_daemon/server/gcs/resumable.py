@@ -134,7 +134,7 @@ class Sessions:
                 self._checksums[url, upload_id] = checksums
         else:
             # An earlier request finished it, or the session is for another object than it says.
-            request.service.forget(str(_object_of(result, url)))
+            request.service.writes.forget(str(_object_of(result, url)))
             await request.service.settle()
         return result
 

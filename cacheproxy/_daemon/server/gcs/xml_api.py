@@ -102,12 +102,12 @@ async def _delete(request: GcsRequest) -> web.Response:
     _headers(request)
     if "uploadId" not in request.query:
         return await changes.delete(request)
-    await request.service.writes.objects.abort_upload(request.url, _upload_of(request)[0])
+    await request.service.object_writes.abort_upload(request.url, _upload_of(request)[0])
     return web.Response(status=204)
 
 
 async def _start_upload(request: GcsRequest) -> web.Response:
-    url, objects = request.url, request.service.writes.objects
+    url, objects = request.url, request.service.object_writes
     request.parameters("uploads")
     options = _options(request)
     carried = msgspec.json.encode(options)
@@ -123,7 +123,7 @@ async def _start_upload(request: GcsRequest) -> web.Response:
 
 
 async def _put_part(request: GcsRequest) -> web.Response:
-    url, objects = request.url, request.service.writes.objects
+    url, objects = request.url, request.service.object_writes
     upload_id, _ = _upload_of(request, "partNumber")
     _headers(request, *_CHECKSUMS, *FIELD_OF_HEADER, USER_METADATA)
     number, size = part_number(request.query.get("partNumber", "")), request.http.content_length
@@ -140,7 +140,7 @@ async def _put_part(request: GcsRequest) -> web.Response:
 
 
 async def _finish_upload(request: GcsRequest) -> web.Response:
-    url, objects = request.url, request.service.writes.objects
+    url, objects = request.url, request.service.object_writes
     upload_id, options = _upload_of(request)
     _headers(request, *FIELD_OF_HEADER, USER_METADATA)
     listed = await read_list(request, request.headers(["content-md5"]), PARTS)

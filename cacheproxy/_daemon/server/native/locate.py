@@ -9,8 +9,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from cacheproxy._daemon.read.direct import Grant
-from cacheproxy._daemon.read.direct_blocks import Report
+from cacheproxy._daemon.read.direct import Grant, Report
 from cacheproxy._daemon.server.bodies import Body, BodyBudget
 from cacheproxy._daemon.server.native.documents import Count
 from cacheproxy._daemon.server.native.requests import checked_job
@@ -97,13 +96,13 @@ class Locator:
     async def answer_for_blocks(self, request: web.BaseRequest) -> web.StreamResponse:
         asked = await self._read_request(request, *_BLOCKS)
         url, job = self._service.allow(parse_url(asked.url)), checked_job(asked.job)
-        blocks, arrived_at = self._service.direct_blocks, self._service.clock()
+        direct, arrived_at = self._service.direct, self._service.clock()
         if asked.report is not None:
             report = Report(asked.report.id, asked.report.read)
-            blocks.report(url, asked.etag, report, job, reads_on=asked.block is not None)
+            direct.report_blocks(url, asked.etag, report, job, reads_on=asked.block is not None)
         if asked.block is None:
             return await self._send(request, {})
-        grant = await blocks.locate(url, asked.etag, asked.block, job)
+        grant = await direct.locate_blocks(url, asked.etag, asked.block, job)
         return await self._send(request, self._describe(grant, arrived_at))
 
     def _take_report(self, report: _Report | None) -> None:

@@ -55,7 +55,7 @@ class NativeWrites:
     def __init__(self, context: Context) -> None:
         self._service = context.service
         self._bodies = context.bodies
-        self._objects = context.service.writes.objects
+        self._objects = context.service.object_writes
         self.routes: dict[str, dict[str, Callable[..., Awaitable[object]]]] = {
             "/v1/checksums": {"GET": self._checksums},
             "/v1/writable": {"GET": self._check},

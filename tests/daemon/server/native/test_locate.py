@@ -47,8 +47,9 @@ def test_a_report_counts_what_was_read_and_only_once(bucket, daemon):
         assert hits(daemon) == 2
 
 
-def test_grants_that_are_never_reported_do_not_pile_up(bucket, daemon, monkeypatch):
+def test_grants_that_are_never_reported_do_not_pile_up(bucket, start_daemon, monkeypatch):
     monkeypatch.setattr(direct, "_MOST_UNREPORTED_GRANTS", 2)
+    daemon = start_daemon()
     cache(daemon, bodies := put_many(bucket, 1))
     for grant in [locate(daemon, bodies)["grant"] for _ in range(5)]:
         locate(daemon, report={"grant": grant, "tried": 1})

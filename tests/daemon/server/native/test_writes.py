@@ -184,7 +184,7 @@ def test_a_body_that_fails_after_its_last_byte_stores_nothing(bucket, daemon, st
 
     url = parse_url(bucket.url("w/a", store))
     with pytest.raises(InvalidRequestError, match="trailer"):
-        daemon.call(daemon.service.writes.objects.put, url, chunks(), size, WriteOptions(), None)
+        daemon.call(daemon.service.object_writes.put, url, chunks(), size, WriteOptions(), None)
     eventually(lambda: not bucket.in_flight)
     assert bucket.get("w/a") is None
 

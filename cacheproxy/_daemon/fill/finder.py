@@ -1,0 +1,268 @@
+"""Finds the version that a read may have, asking the origin only if it must.
+
+A check of an object whose bytes are missing is the GET itself, so a miss costs one request.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from copy import copy
+from typing import Any, NamedTuple
+
+from cacheproxy._daemon.access import AllowedUrl
+from cacheproxy._daemon.blocks import CachedObject, block_count
+from cacheproxy._daemon.cache.index import CacheIndex, Reservation
+from cacheproxy._daemon.cache.recovery import Recovery
+from cacheproxy._daemon.counters import ReadResult
+from cacheproxy._daemon.fill.fetcher import Fetcher
+from cacheproxy._daemon.fill.fill import Fill
+from cacheproxy._daemon.fill.listings import BulkRevalidation
+from cacheproxy._daemon.fill.pipeline import FillResult
+from cacheproxy._daemon.fill.revalidator import ABSENT, PendingCheck, Revalidator
+from cacheproxy._daemon.fill.workers.messages import FillOrder
+from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.origin.client import OriginClient
+from cacheproxy._daemon.origin.registry import Origins
+from cacheproxy._daemon.origin.transfer import Transfer
+from cacheproxy._daemon.tasks import Tasks, shareable
+from cacheproxy._protocol.blockfile import BLOCK_BYTES
+from cacheproxy._protocol.errors import (
+    AccessDeniedError,
+    NotFoundError,
+    ObjectChangedError,
+    OriginTimeoutError,
+    RangeNotSatisfiableError,
+)
+from cacheproxy._protocol.urls import shown
+
+_MOST_ASKS = 3
+# For the daemon's own attempt, after a worker has spent the deadline on a slow body.
+_LEAST_SHARE_OF_DEADLINE = 0.25
+# Up to this length, an object that proves large goes on in the answer that has begun.
+_MOST_BLOCKS_IN_ONE_ANSWER = 4
+
+# Told the version if the answer is believed, and what a worker has fetched if anything.
+OnAnswer = Callable[[CachedObject | None, FillResult | None], None]
+
+
+class Extent(NamedTuple):
+    """The block that is needed first."""
+
+    block: int
+    # All of the object is needed, and it is likely to be small.
+    at_once: bool
+    reservation: Reservation
+    # Only its start is needed, but that is likely to be all of it.
+    may_be_all: bool = False
+
+
+class Found(NamedTuple):
+    cached: CachedObject
+    # How a GET for it came about, if there was one.
+    fetch: ReadResult | None = None
+
+
+class Finder:
+    def __init__(
+        self,
+        cache: CacheIndex,
+        recovery: Recovery,
+        revalidator: Revalidator,
+        fetcher: Fetcher,
+        bulk: BulkRevalidation,
+        origins: Origins,
+        tasks: Tasks,
+        clock: Callable[[], float],
+    ) -> None:
+        self._cache = cache
+        self._recovery = recovery
+        self._revalidator = revalidator
+        self._fetcher = fetcher
+        self._bulk = bulk
+        self._origins = origins
+        self._tasks = tasks
+        self._clock = clock
+
+    async def find(
+        self,
+        url: AllowedUrl,
+        text: str,
+        extent: Extent | None,
+        job_began_at: float | None = None,
+        *,
+        recheck: bool = False,
+    ) -> Found:
+        arrived_at = self._clock()
+        if self._recovery.is_loading:
+            await self._recovery.look_up([text])
+        recheck = recheck or text in self._revalidator.in_doubt
+        if recheck:
+            not_before = arrived_at
+        elif (cached := self._revalidator.lookup(text, arrived_at, job_began_at)) is not None:
+            return Found(cached)
+        else:
+            not_before = job_began_at or arrived_at - self._origins.settings.ttl_s
+            if self._has_what_is_wanted(text, extent) and text not in self._revalidator.pending:
+                await self._bulk.wait_for(url)
+                if (cached := self._revalidator.lookup(text, arrived_at, job_began_at)) is not None:
+                    return Found(cached)
+        fetch: ReadResult | None = None
+        deadline_s, began_at = self._origins.settings.read_deadline_s, time.monotonic()
+        patience_s: float | None = None
+        while True:
+            check = self._revalidator.to_share(text, not_before, may_be_older=not recheck)
+            is_own = check is None
+            if check is None:
+                check, work = self._ask(url, text, extent)
+                if extent is not None and extent.reservation.ahead and extent.at_once:
+                    # No client can cancel a prefetch, so it needs no second task.
+                    await work
+                else:
+                    self._tasks.spawn(work)
+            await (check.wait() if patience_s is None else _wait(check, text, patience_s))
+            if check.cached is not None:
+                if check.wants_body:
+                    fetch = "miss" if is_own else "waited"
+                # A contradicted answer is only for those who were waiting when it was asked.
+                needed_since = not_before if check.cached.checked_at else arrived_at
+                if check.asked_at >= needed_since:
+                    return Found(check.cached, fetch)
+            elif check.error is not None:
+                is_final = is_own or check.asked_at >= arrived_at
+                if is_final or not isinstance(check.error, NotFoundError):
+                    raise copy(check.error)
+                # The object may have been created since that check was sent.
+                not_before, recheck = arrived_at, True
+            else:
+                # A worker gave it up. The next request has a whole deadline, and this reader not.
+                left_s = began_at + deadline_s - time.monotonic()
+                patience_s = max(left_s, _LEAST_SHARE_OF_DEADLINE * deadline_s)
+
+    async def complete_info(self, url: AllowedUrl, text: str, known: ObjectInfo) -> ObjectInfo:
+        """All that a stat shows, of ``known``'s version or a later one."""
+        if url.store == "gs":
+            # Its listings show it all, and its clients ask this before every read.
+            await self._bulk.wait_for(url)
+            cached = self._cache.get(text)
+            if cached and (info := cached.info).complete and info.version == known.version:
+                return info
+        return (await self.find(url, text, None, recheck=True)).cached.info
+
+    def ask_unless_asked(self, url: AllowedUrl, text: str) -> None:
+        """Recheck in the background."""
+        if text not in self._revalidator.pending:
+            self._tasks.spawn(self._ask(url, text, None)[1])
+
+    def is_unknown(self, text: str) -> bool:
+        """Whether nothing is cached, under way or in doubt for the key."""
+        return not (
+            text in self._cache
+            or text in self._revalidator.pending
+            or text in self._revalidator.in_doubt
+            or self._recovery.is_loading
+        )
+
+    def submit(self, client: OriginClient, text: str, room_bytes: int, on_end: OnAnswer) -> None:
+        """Have a worker get an unknown key's version and first block, with no task here."""
+        check = self._revalidator.begin(text, self._clock(), wants_body=True)
+
+        def conclude(result: FillResult | None) -> None:
+            self._revalidator.conclude(text, check, result and result.info)
+            on_end(check.cached, result)
+
+        self._fetcher.workers.submit(client, FillOrder(text, room_bytes), conclude)
+
+    def _ask(
+        self, url: AllowedUrl, text: str, extent: Extent | None
+    ) -> tuple[PendingCheck, Coroutine[Any, Any, None]]:
+        """A new check, and the work that answers it."""
+        if self._has_what_is_wanted(text, extent):
+            extent = None
+        check = self._revalidator.begin(text, self._clock(), wants_body=extent is not None)
+        return check, self._run(url, text, check, extent)
+
+    def _has_what_is_wanted(self, text: str, extent: Extent | None) -> bool:
+        cached = self._cache.get(text)
+        if cached is None:
+            return False
+        if extent is None or extent.block >= block_count(cached.size):
+            return True
+        return not self._fetcher.is_missing(cached, extent.block)
+
+    async def _run(
+        self, url: AllowedUrl, text: str, check: PendingCheck, extent: Extent | None
+    ) -> None:
+        transfer = None
+        fills: list[Fill] = []
+        try:
+            info, transfer = await self._answer(url, check, extent)
+            self._revalidator.conclude(text, check, info)
+            # If it keeps changing, those who asked get this version, and nobody else does.
+            cached = check.cached or CachedObject.of(text, info, 0.0, 0.0)
+            check.cached, check.wants_body = cached, transfer is not None
+            if transfer is not None and extent is not None:
+                count = block_count(cached.size)
+                goes_on = extent.at_once and count <= _MOST_BLOCKS_IN_ONE_ANSWER
+                indexes = range(count) if goes_on else range(extent.block, extent.block + 1)
+                fills = self._fetcher.expect(cached, indexes, extent.reservation)
+        except BaseException as error:
+            self._revalidator.conclude(text, check, None)
+            check.error = shareable(error)
+            if isinstance(error, NotFoundError):
+                self._revalidator.observe_absent(text)
+            elif isinstance(error, AccessDeniedError) and (known := self._cache.get(text)):
+                self._revalidator.distrust(known)
+            raise
+        finally:
+            if transfer is not None and not fills:
+                transfer.close()
+        if fills:
+            await self._fetcher.run(url, fills, transfer)
+
+    async def _answer(
+        self, url: AllowedUrl, check: PendingCheck, extent: Extent | None
+    ) -> tuple[ObjectInfo, Transfer | None]:
+        """Ask until nothing that was seen meanwhile contradicts the answer."""
+        for asks_left in range(_MOST_ASKS - 1, -1, -1):
+            try:
+                info, transfer = await self._request(url, extent)
+            except NotFoundError:
+                if not asks_left or check.conflicts <= {ABSENT}:
+                    raise
+            except ObjectChangedError:
+                if not asks_left:
+                    raise
+            else:
+                if not asks_left or check.conflicts <= {info.version}:
+                    break
+                if transfer is not None:
+                    transfer.close()
+            check.asked_at = self._clock()
+            check.conflicts.clear()
+        return info, transfer
+
+    async def _request(
+        self, url: AllowedUrl, extent: Extent | None
+    ) -> tuple[ObjectInfo, Transfer | None]:
+        if extent is not None:
+            start = extent.block * BLOCK_BYTES
+            # The answer to a range has no checksum, which would cost a small object a second
+            # request. If the object proves large, the answer is dropped after the wanted blocks.
+            end = None if extent.at_once or extent.may_be_all else start + BLOCK_BYTES
+            try:
+                transfer = await Transfer.begin(self._origins.client(url), url, start, end)
+            except RangeNotSatisfiableError:
+                pass
+            else:
+                return transfer.info, transfer
+        return await self._origins.client(url).stat(url), None
+
+
+async def _wait(check: PendingCheck, text: str, patience_s: float) -> None:
+    try:
+        async with asyncio.timeout(patience_s):
+            await check.wait()
+    except TimeoutError:
+        raise OriginTimeoutError(
+            f"the origin did not deliver {shown(text)} in time: try again, or raise --read-deadline"
+        ) from None

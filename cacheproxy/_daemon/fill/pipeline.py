@@ -1,0 +1,148 @@
+"""The one way that a block is fetched and checksummed, in the daemon or in a worker.
+
+It knows nothing of the index. Its caller writes the block, since the daemon serves the bytes
+before it finds room for them, and checks a large object as a whole.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cacheproxy._daemon.access import AllowedUrl
+from cacheproxy._daemon.blocks import block_length
+from cacheproxy._daemon.fill.checksums import CRC_NAMES, Checksum, Digest
+from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.origin.client import Failures, OriginClient
+from cacheproxy._daemon.origin.refusals import changed
+from cacheproxy._daemon.origin.transfer import Transfer
+from cacheproxy._daemon.store.files import StoredFile
+from cacheproxy._protocol.blockfile import BLOCK_BYTES
+from cacheproxy._protocol.errors import IntegrityError
+
+_CORRUPT_RETRIES = 2
+
+# Told the block's memory, and how much of it may be served. That is never all of it.
+OnBytes = Callable[[bytearray, int], None]
+
+
+class FillResult(NamedTuple):
+    # The most that the answers showed of the version.
+    info: ObjectInfo
+    # Of the block, by algorithm.
+    crcs: dict[str, int]
+    # A worker sends no bytes that it has written.
+    block: bytes | bytearray | StoredFile
+
+
+async def open_pinned(
+    client: OriginClient,
+    url: AllowedUrl,
+    known: ObjectInfo,
+    start: int,
+    end: int,
+    after: Failures | None = None,
+) -> Transfer:
+    """Ask for bytes of this very version. The caller closes the result."""
+    # Without a range, the answer carries the object's checksum.
+    last = None if (start, end) == (0, known.size) else end
+    transfer = await Transfer.begin(client, url, start, last, known.version, after)
+    if transfer.info.size != known.size:
+        transfer.close()
+        raise changed(url)
+    return transfer
+
+
+async def open_block(
+    client: OriginClient,
+    url: AllowedUrl,
+    known: ObjectInfo,
+    index: int,
+    after: Failures | None = None,
+) -> Transfer:
+    start = index * BLOCK_BYTES
+    end = start + block_length(known.size, index)
+    return await open_pinned(client, url, known, start, end, after)
+
+
+async def run_fill(
+    transfer: Transfer, known: ObjectInfo, index: int, on_bytes: OnBytes | None = None
+) -> FillResult:
+    """Take a block from ``transfer``, which stands at its start and stays open."""
+    # Nothing of a small object is served before it is verified, so it can start again.
+    retries = _CORRUPT_RETRIES if known.size <= BLOCK_BYTES else 0
+    again = None
+    while True:
+        try:
+            return await _receive(again or transfer, known, index, on_bytes)
+        except IntegrityError:
+            if not retries:
+                raise
+        finally:
+            if again is not None:
+                again.close()
+        retries -= 1
+        transfer.client.counters.retries += 1
+        again = await open_block(transfer.client, transfer.url, known, index)
+
+
+def digest_for(info: ObjectInfo) -> Digest:
+    """What to compute over a block as it arrives."""
+    checksum = Checksum.of(info)
+    if checksum is None:
+        # The answer to a range names no checksum, so which one is needed shows only later.
+        return Digest(() if info.complete else CRC_NAMES)
+    is_of_use = info.size <= BLOCK_BYTES or checksum.algorithm in CRC_NAMES
+    return Digest([checksum.algorithm] if is_of_use else ())
+
+
+def fullest(answer: ObjectInfo, known: ObjectInfo) -> ObjectInfo:
+    return answer if answer.checksums or answer.complete else known
+
+
+async def with_checksums(client: OriginClient, url: AllowedUrl, info: ObjectInfo) -> ObjectInfo:
+    """The same version with its checksums, if it has any."""
+    if info.checksums or info.complete:
+        return info
+    stated = await client.stat(url)
+    if stated.version != info.version:
+        raise changed(url)
+    return stated
+
+
+async def verify_small(
+    transfer: Transfer, info: ObjectInfo, digest: Digest, body: bytes | bytearray | None
+) -> ObjectInfo:
+    """Hold an object of one block against the origin's checksum."""
+    info = await with_checksums(transfer.client, transfer.url, info)
+    if (checksum := Checksum.of(info)) is not None:
+        if digest.value(checksum.algorithm) is None and body is not None:
+            digest = Digest([checksum.algorithm])
+            await asyncio.to_thread(digest.update, body)
+        if (value := digest.value(checksum.algorithm)) is not None:
+            checksum.check(str(transfer.url), value)
+    return info
+
+
+async def _receive(
+    transfer: Transfer, known: ObjectInfo, index: int, on_bytes: OnBytes | None
+) -> FillResult:
+    info, length = fullest(transfer.info, known), block_length(known.size, index)
+    digest = digest_for(info)
+    # A small object most often arrives in one piece, which then needs no copy.
+    body: bytes | bytearray = await transfer.read(length) if length else b""
+    digest.update(body)
+    if (filled := len(body)) < length:
+        first, body = body, bytearray(length)
+        # A bytearray would copy each piece twice.
+        room = memoryview(body)
+        room[:filled] = first
+        while filled < length:
+            if on_bytes is not None:
+                on_bytes(body, filled if info.size > BLOCK_BYTES else 0)
+            piece = await transfer.read(length - filled)
+            digest.update(piece)
+            room[filled : filled + len(piece)] = piece
+            filled += len(piece)
+    if info.size <= BLOCK_BYTES:
+        info = await verify_small(transfer, info, digest, body)
+    return FillResult(info, digest.crcs, body)
