@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.base import Download, Origin
@@ -31,41 +30,33 @@ async def open_download(
 ) -> Download:
     """Check a successful answer against its request, and close it if it fails."""
     try:
-        extent = _extent_of(response, url)
-        size = extent.object_size
+        sent_start, sent_end, size = _extent_of(response, url)
         if size is None:
             size = await _size_by_stat(origin, url, parse_info(response, url, 0, False).version)
-        info = parse_info(response, url, size, extent.start == 0 and extent.end in (None, size))
+        info = parse_info(response, url, size, sent_start == 0 and sent_end in (None, size))
         if version is not None and version != info.version:
             raise changed(url)
         if start >= size and (start or end is not None):
             raise past_the_end(url, start, size)
-        if extent.start > start:
-            raise _garbled(url, f"bytes from {extent.start}, when asked for those from {start}")
+        if sent_start > start:
+            raise _garbled(url, f"bytes from {sent_start}, when asked for those from {start}")
     except BaseException:
         response.close()
         raise
     end = size if end is None else min(end, size)
-    return _Body(response, url, info, start - extent.start, end - start, end < size)
+    return _Body(response, url, info, start - sent_start, end - start, end < size)
 
 
-class _Extent(NamedTuple):
-    """Which bytes an answer holds. None stands for what its headers do not say."""
-
-    start: int
-    end: int | None
-    object_size: int | None
-
-
-def _extent_of(response: Response, url: ObjectUrl) -> _Extent:
+def _extent_of(response: Response, url: ObjectUrl) -> tuple[int, int | None, int | None]:
+    """The start and end of an answer's bytes, and the object's size. None if it does not say."""
     length = response.content_length
     text = response.headers.get("Content-Range")
     if text is None and response.status == 200:
-        return _Extent(0, length, length)
+        return 0, length, length
     if match := _CONTENT_RANGE.fullmatch(text or ""):
         start, end, size = int(match[1]), int(match[2]) + 1, int(match[3]) if match[3] else None
         if start <= end and length in (None, end - start) and (size is None or end <= size):
-            return _Extent(start, end, size)
+            return start, end, size
     raise _garbled(url, "a Content-Range that does not describe its body")
 
 

@@ -124,11 +124,11 @@ def _inherited_s3_endpoints() -> Iterator[tuple[str, str]]:
         yield text, "endpoint_url in the AWS config or credentials file"
 
 
-def aws_config() -> tuple[dict[str, Any], dict[str, Any]]:
-    """The chosen profile and its services section, from the AWS config file."""
+def aws_config() -> dict[str, Any]:
+    """The chosen profile, from the AWS config file."""
     path = config_path(os.environ)
     if not os.path.isfile(path):
-        return {}, {}
+        return {}
 
     from botocore.configloader import load_config
     from botocore.exceptions import BotoCoreError
@@ -140,5 +140,4 @@ def aws_config() -> tuple[dict[str, Any], dict[str, Any]]:
             f"the AWS config file {path} cannot be parsed: repair it, or set AWS_CONFIG_FILE"
         ) from None
     name = os.getenv("AWS_DEFAULT_PROFILE") or os.getenv("AWS_PROFILE") or "default"
-    profile = config["profiles"].get(name, {})
-    return profile, config.get("services", {}).get(profile.get("services"), {})
+    return dict(config["profiles"].get(name, {}))

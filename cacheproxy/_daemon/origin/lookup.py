@@ -4,12 +4,12 @@ A look-up imports big libraries, reads files and may sign with RSA, so it runs i
 """
 
 import asyncio
-import contextlib
 import logging
 import math
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Generic, NamedTuple, TypeVar
 
 from cacheproxy._protocol.errors import CacheProxyError, OriginTimeoutError, OriginUnavailableError
@@ -135,21 +135,14 @@ class Lookup(Generic[T]):
 
 async def _in_thread(work: Callable[[], T]) -> T:
     """Like ``asyncio.to_thread``, but work that hangs holds up neither a pool nor the exit."""
-    loop = asyncio.get_running_loop()
-    done = asyncio.Event()
-    outcome: list[T | Exception] = []
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
-            outcome.append(work())
+            outcome.set_result(work())
         except Exception as error:
-            outcome.append(error)
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(done.set)
+            outcome.set_exception(error)
 
     threading.Thread(target=run, name="origin-lookup", daemon=True).start()
-    await done.wait()
-    result = outcome[0]
-    if isinstance(result, Exception):
-        raise result
-    return result
+    return await asyncio.wrap_future(outcome)

@@ -57,9 +57,8 @@ class Pool:
             read_bufsize=READ_BUFFER_BYTES,
             max_headers=MAX_HEADERS,
             max_field_size=MAX_FIELD_BYTES,
+            middlewares=[_send_once],
         )
-        # aiohttp has no public switch for its silent second try after a dropped connection.
-        self._session._retry_connection = False
 
     async def send(
         self,
@@ -98,7 +97,8 @@ class Pool:
                 skip_auto_headers=None if method in ("GET", "HEAD") else ("Content-Type",),
             )
         except NETWORK_ERRORS as error:
-            failure = (stream and stream.failure) or self._explain(error, endpoint, proxy)
+            cause = error.args[0] if isinstance(error, _DroppedError) else error
+            failure = (stream and stream.failure) or self._explain(cause, endpoint, proxy)
         # Raised out here to have no context: aiohttp's errors hold the request's headers.
         raise failure
 
@@ -130,6 +130,19 @@ class Pool:
         return OriginUnavailableError(f"cannot reach {place} ({_reason(error)}): {check}")
 
 
+class _DroppedError(aiohttp.ClientError):
+    """Hides from the session an error after which it would send the request again, in silence."""
+
+
+async def _send_once(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    try:
+        return await send(request)
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        raise _DroppedError(error) from None
+
+
 def encode_query(query: Mapping[str, str]) -> str:
     """Sorted and with no plus for a space, as a signature needs it."""
     pairs = sorted([(quote(name, safe=""), quote(value, safe="")) for name, value in query.items()])
@@ -140,20 +153,20 @@ async def read_whole(response: Response, limit_bytes: int) -> bytes:
     """The body of an answer that is not an object, such as a listing or an error."""
     pieces, size = [], 0
     try:
-        while piece := await response.content.readany():
+        while size <= limit_bytes and (piece := await response.content.readany()):
             pieces.append(piece)
             size += len(piece)
-            if size > limit_bytes:
-                raise OriginRefusedError(
-                    f"{response.url.origin()} sent over {limit_bytes} bytes where a short answer "
-                    "was due: check that the endpoint is an object store"
-                )
     except NETWORK_ERRORS:
         raise OriginUnavailableError(
             f"{response.url.origin()} broke off its answer: try again"
         ) from None
     finally:
         response.close()
+    if size > limit_bytes:
+        raise OriginRefusedError(
+            f"{response.url.origin()} sent over {limit_bytes} bytes where a short answer was due: "
+            "check that the endpoint is an object store"
+        )
     return b"".join(pieces)
 
 

@@ -1,6 +1,7 @@
 """What an origin's failures mean, in words that name the cause and the cure."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from cacheproxy._daemon.origin.response import Response
@@ -108,6 +109,16 @@ def _write_error(refusal: Refusal, url: ObjectUrl, as_read: CacheProxyError) -> 
             f"the origin refuses the write to {name} ({refusal}): correct it, and send it again"
         )
     return as_read
+
+
+@contextmanager
+def absence_ignored() -> Iterator[None]:
+    """That of an object, not of its bucket."""
+    try:
+        yield
+    except NotFoundError as error:
+        if isinstance(error, BucketNotFoundError):
+            raise
 
 
 def condition_failed(url: ObjectUrl) -> PreconditionFailedError:

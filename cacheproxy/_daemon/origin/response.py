@@ -1,15 +1,16 @@
 """An origin's answer, and a GET made on aiohttp's connections and parser without its session.
 
-Building the session's request and response objects costs a sixth of a small object's fill.
+Building the session's request and response objects costs a sixth of a small object's fill. No
+other file uses what aiohttp leaves undocumented: a connection's protocol, and its parser.
 """
 
 from collections.abc import Mapping
-from typing import Any, Protocol
 
 from aiohttp import (
     BaseConnector,
     ClientConnectionError,
     ClientRequest,
+    ClientResponse,
     ClientTimeout,
     StreamReader,
 )
@@ -22,31 +23,6 @@ READ_BUFFER_BYTES = 128 * 1024
 # Each item of an object's user metadata is a header.
 MAX_HEADERS = 1024
 MAX_FIELD_BYTES = 32 * 1024
-
-
-class Response(Protocol):
-    """Its headers have arrived. At the body's end, the connection goes back to the pool."""
-
-    @property
-    def status(self) -> int: ...
-
-    @property
-    def headers(self) -> CIMultiDictProxy[str]: ...
-
-    @property
-    def content(self) -> StreamReader: ...
-
-    @property
-    def content_length(self) -> int | None: ...
-
-    @property
-    def url(self) -> URL:
-        """At least the scheme, the host and the port."""
-
-    def close(self) -> None:
-        """Drop the connection, unless the body has ended."""
-
-    def release(self) -> Any: ...
 
 
 def head_of_get(target: str, authority: str, headers: Mapping[str, str]) -> bytes | None:
@@ -63,7 +39,7 @@ def head_of_get(target: str, authority: str, headers: Mapping[str, str]) -> byte
 
 async def bare_get(
     connector: BaseConnector, server: ClientRequest, timeout: ClientTimeout, head: bytes
-) -> Response:
+) -> "_BareResponse":
     """``server`` only says where to connect."""
     connection = await connector.connect(server, [], timeout)
     try:
@@ -111,9 +87,14 @@ class _BareResponse:
         return None if text is None else int(text)
 
     def close(self) -> None:
+        """Drop the connection, unless the body has ended."""
         if not self.content.is_eof():
             # Or a reader would wait for ever.
             self.content.set_exception(ClientConnectionError())
             self._connection.close()
 
     release = close
+
+
+# Its headers have arrived. At the body's end, the connection goes back to the pool.
+Response = ClientResponse | _BareResponse

@@ -10,8 +10,8 @@ import sys
 import botocore.session
 import pytest
 
-from cacheproxy._daemon.origin.s3 import credentials as aws
 from cacheproxy._daemon.origin.s3 import requests as s3_requests
+from cacheproxy._daemon.origin.s3.credentials import find_keys, find_profile
 from cacheproxy._daemon.origin.s3.sigv4 import AwsKeys
 from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._protocol.errors import (
@@ -89,7 +89,7 @@ async def test_anonymous_looks_for_nothing_and_signs_nothing(role, serve, connec
 
 
 async def test_a_roles_expiry_is_known(role):
-    found = await asyncio.to_thread(aws.find_keys, OriginSettings())
+    found = await asyncio.to_thread(find_keys, OriginSettings())
     assert 3000 < found.lifetime_s <= 3600
 
 
@@ -219,23 +219,23 @@ def test_keys_in_variables_are_those_that_the_chain_finds(monkeypatch, tokens):
         monkeypatch.setenv(variable, variable.lower())
     chain = botocore.session.get_session().get_credentials()
     expected = AwsKeys(chain.access_key, chain.secret_key, chain.token)
-    assert aws.find_keys(OriginSettings()).value == expected
+    assert find_keys(OriginSettings()).value == expected
 
 
 def test_a_line_break_after_a_secret_is_ignored(monkeypatch):
-    clean = aws.find_keys(OriginSettings())
+    clean = find_keys(OriginSettings())
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", f"{clean.value.secret_key}\r\n")
-    assert aws.find_keys(OriginSettings()) == clean
+    assert find_keys(OriginSettings()) == clean
 
 
 def test_the_first_region_is_the_flags_then_a_variables_then_the_profiles(config, monkeypatch):
     config.write_text("[default]\nregion = from-profile\n")
-    assert aws.find_profile(OriginSettings(s3_region="from-flag")).value.region == "from-flag"
+    assert find_profile(OriginSettings(s3_region="from-flag")).value.region == "from-flag"
     monkeypatch.setenv("AWS_REGION", "from-variable")
-    assert aws.find_profile(OriginSettings()).value.region == "from-variable"
+    assert find_profile(OriginSettings()).value.region == "from-variable"
     monkeypatch.delenv("AWS_REGION")
     monkeypatch.delenv("AWS_DEFAULT_REGION")
-    assert aws.find_profile(OriginSettings()).value.region == "from-profile"
+    assert find_profile(OriginSettings()).value.region == "from-profile"
 
 
 def in_region(region, refusal):

@@ -7,6 +7,7 @@ import ipaddress
 import os
 import ssl
 
+import aiohttp
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -14,6 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from cacheproxy._daemon.origin.response import head_of_get
 from cacheproxy._protocol.errors import OriginRefusedError, OriginUnavailableError
+from cacheproxy._protocol.urls import ObjectUrl
 from tests.daemon.origin.scripted import ThenClose, answer, fetch, object_answer
 
 
@@ -75,14 +77,35 @@ async def test_the_pool_has_no_cap(store, serve, connect):
     assert await asyncio.gather(*(fetch(origin) for _ in range(150))) == [b"hello"] * 150
 
 
-async def test_a_dropped_connection_is_not_retried_in_silence(store, serve, connect):
+URLS = {store: ObjectUrl(store, "data", "key") for store in ("s3", "gs")}
+CALLS = {
+    "get": lambda origin, store: fetch(origin),
+    "stat": lambda origin, store: origin.stat("data", "key"),
+    "delete": lambda origin, store: origin.writer.delete(URLS[store]),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+async def test_a_dropped_connection_is_not_retried_in_silence(store, serve, connect, call):
     server = await serve(object_answer())
     origin = connect(store, server.url)
     await fetch(origin)
     server.script = ThenClose(b"")
     with pytest.raises(OriginUnavailableError, match="closed"):
-        await fetch(origin)
+        await CALLS[call](origin, store)
     assert len(server.requests) == 2
+
+
+async def test_the_undocumented_parts_of_aiohttp_still_make_a_get(
+    store, serve, connect, monkeypatch
+):
+    """If this fails after an upgrade of aiohttp, mend ``origin/response.py``."""
+    monkeypatch.delattr(aiohttp.ClientSession, "request")
+    body = bytes(range(256)) * 4000
+    server = await serve(object_answer(body, headers={"Content-Encoding": "gzip"}))
+    origin = connect(store, server.url)
+    assert [await fetch(origin), await fetch(origin)] == [body, body]
+    assert server.connections == 1
 
 
 async def test_a_cancelled_request_leaves_no_answer_for_the_next(store, bucket, connect):
@@ -112,11 +135,12 @@ async def test_a_server_that_speaks_no_http_is_named(store, serve, connect):
 
 
 @pytest.mark.parametrize("status", [301, 302, 307])
-async def test_a_redirect_is_never_followed(store, serve, connect, status):
+@pytest.mark.parametrize("call", CALLS)
+async def test_a_redirect_is_never_followed(store, serve, connect, status, call):
     elsewhere = await serve(object_answer())
     server = await serve(answer(status, "", {"Location": f"{elsewhere.url}/data/key"}))
     with pytest.raises(OriginRefusedError, match="follows no redirect"):
-        await fetch(connect(store, server.url))
+        await CALLS[call](connect(store, server.url), store)
     assert elsewhere.requests == []
 
 

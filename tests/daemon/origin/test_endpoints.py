@@ -1,17 +1,14 @@
 """Which server is the origin. Nothing here connects to one."""
 
 import os
-from urllib.parse import urlsplit
 
-import botocore.config
-import botocore.session
 import pytest
 
 from cacheproxy._daemon.origin.endpoints import aws_config
 from cacheproxy._daemon.origin.registry import endpoint_of
-from cacheproxy._daemon.origin.s3 import credentials as aws
+from cacheproxy._daemon.origin.s3.credentials import find_profile
 from cacheproxy._daemon.settings import OriginSettings
-from cacheproxy._protocol.errors import StartupError
+from cacheproxy._protocol.errors import OriginRefusedError, StartupError
 
 DEFAULTS = OriginSettings()
 REAL = {"s3": "https://s3.amazonaws.com", "gs": "https://storage.googleapis.com"}
@@ -85,33 +82,41 @@ def test_a_malformed_endpoint_is_refused_and_not_repeated(store, text):
 
 
 @pytest.mark.parametrize(
-    ("region", "variables"),
+    ("region", "forms", "host"),
     [
-        ("eu-west-1", []),
-        ("cn-north-1", []),
-        ("us-gov-west-1", ["AWS_USE_FIPS_ENDPOINT"]),
-        ("us-east-2", ["AWS_USE_DUALSTACK_ENDPOINT"]),
-        ("us-east-2", ["AWS_USE_FIPS_ENDPOINT", "AWS_USE_DUALSTACK_ENDPOINT"]),
+        ("us-east-1", [], "s3.us-east-1.amazonaws.com"),
+        ("cn-north-1", [], "s3.cn-north-1.amazonaws.com.cn"),
+        ("us-gov-west-1", ["FIPS"], "s3-fips.us-gov-west-1.amazonaws.com"),
+        ("us-east-2", ["DUALSTACK"], "s3.dualstack.us-east-2.amazonaws.com"),
+        ("us-east-2", ["FIPS", "DUALSTACK"], "s3-fips.dualstack.us-east-2.amazonaws.com"),
     ],
 )
-def test_aws_hosts_are_those_that_botocore_picks(monkeypatch, region, variables):
-    for variable in variables:
-        monkeypatch.setenv(variable, "true")
-    profile = aws.find_profile(OriginSettings(s3_region=region)).value
-    config = botocore.config.Config(s3={"addressing_style": "virtual"})
-    client = botocore.session.get_session().create_client("s3", region, config=config)
-    for bucket in ["plain-name", "with.dots", "Legacy_Name"]:
-        theirs = client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": "k"})
-        ours = f"{profile.endpoint_for(bucket, region)}/k"
-        assert ours == urlsplit(theirs)._replace(query="").geturl()
+def test_a_bucket_on_aws_is_in_the_host_name_if_it_fits(monkeypatch, region, forms, host):
+    # The trainer's, which is passed over.
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:8471")
+    for form in forms:
+        monkeypatch.setenv(f"AWS_USE_{form}_ENDPOINT", "true")
+    find = find_profile(OriginSettings(s3_region=region)).value.find_endpoint
+    assert str(find("plain-name", region).value) == f"https://plain-name.{host}"
+    for bucket in ["with.dots", "Legacy_Name"]:
+        assert str(find(bucket, region).value) == f"https://{host}/{bucket}"
+
+
+@pytest.mark.parametrize(
+    ("bucket", "region", "cause"),
+    [("a--usw2-az1--x-s3", "us-west-2", "directory bucket"), ("data", "a_b", "check the region")],
+)
+def test_a_bucket_with_no_host_on_aws_is_refused(bucket, region, cause):
+    with pytest.raises(OriginRefusedError, match=cause):
+        find_profile(DEFAULTS).value.find_endpoint(bucket, region)
 
 
 def test_a_malformed_region_never_reaches_a_host_name():
     with pytest.raises(StartupError, match="is not a region"):
-        aws.find_profile(OriginSettings(s3_region="eu west/1"))
+        find_profile(OriginSettings(s3_region="eu west/1"))
 
 
 @pytest.mark.parametrize("path", [os.devnull, "/"])
 def test_a_config_path_that_is_no_file_counts_as_empty(monkeypatch, path):
     monkeypatch.setenv("AWS_CONFIG_FILE", path)
-    assert aws_config() == ({}, {})
+    assert aws_config() == {}

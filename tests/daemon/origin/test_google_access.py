@@ -10,7 +10,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from cacheproxy._daemon.origin.gcs import credentials as google
+from cacheproxy._daemon.origin.gcs.credentials import find_token
 from cacheproxy._protocol.errors import AccessDeniedError, CredentialsError, OriginUnavailableError
 from tests.daemon.origin.scripted import answer, fetch, json_answer, object_answer
 
@@ -79,7 +79,7 @@ async def test_a_federated_identity_is_exchanged_and_impersonates(key_file, issu
     rewrite(
         key_file, issuer, FEDERATED | source | {"service_account_impersonation_url": issuer.url}
     )
-    found = await asyncio.to_thread(google.find_token)
+    found = await asyncio.to_thread(find_token)
 
     assert b"subject-token" in issuer.requests[0].body
     assert issuer.requests[1].headers["authorization"] == "Bearer access-token-1"
@@ -91,14 +91,14 @@ async def test_gclouds_login_is_found_however_saved(issuer, tmp_path, monkeypatc
     text = json.dumps({**USER, "token_uri": issuer.url}, indent=1).replace("\n", "\r\n")
     (tmp_path / "application_default_credentials.json").write_bytes(text.encode(encoding))
     monkeypatch.setenv("CLOUDSDK_CONFIG", str(tmp_path))
-    assert (await asyncio.to_thread(google.find_token)).lifetime_s == 1800
+    assert (await asyncio.to_thread(find_token)).lifetime_s == 1800
     assert b"refresh_token=hunter2" in issuer.requests[0].body
 
 
 async def test_the_metadata_server_is_asked_directly(issuer, serve, monkeypatch):
     proxy = await serve(answer(500))
     monkeypatch.setenv("HTTP_PROXY", proxy.url)
-    assert (await asyncio.to_thread(google.find_token)).value.value == "access-token-1"
+    assert (await asyncio.to_thread(find_token)).value.value == "access-token-1"
     assert issuer.requests[0].headers["metadata-flavor"] == "Google"
     assert proxy.requests == []
 

@@ -237,12 +237,23 @@ async def test_a_token_goes_back_as_it_came_and_a_stuck_one_is_refused(store, se
         ("gs", json_answer({"error": {"code": 500}})),
         ("gs", json_answer({"items": [{"name": "a"}]})),
         ("gs", answer(200, json.dumps({"items": []})[:-1])),
+        ("gs", answer(200, "")),
+        ("gs", json_answer([])),
+        ("gs", json_answer({"items": [{"name": 1, "generation": "1"}]})),
+        ("gs", json_answer({"items": [{"name": None, "generation": "1"}]})),
+        ("gs", json_answer({"prefixes": "a/"})),
     ],
-    ids=range(6),
+    ids=range(11),
 )
 async def test_a_broken_page_is_not_the_end_of_a_listing(answering, store, reply):
     with pytest.raises(errors.OriginRefusedError):
         await (await answering(store, reply)).list_page("data", "")
+
+
+async def test_endless_metadata_is_refused(answering):
+    origin = await answering("gs", json_answer({"generation": "1", "id": "a" * 2**20}))
+    with pytest.raises(errors.OriginRefusedError, match="where a short answer was due"):
+        await origin.stat("data", "key")
 
 
 async def test_a_foreign_page_token_is_refused(answering):

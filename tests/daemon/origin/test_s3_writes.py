@@ -16,7 +16,7 @@ from cacheproxy._protocol.errors import (
     UploadNotFoundError,
 )
 from cacheproxy._protocol.urls import ObjectUrl
-from tests.daemon.origin.scripted import answer, fetch
+from tests.daemon.origin.scripted import answer, fetch, s3_error
 from tests.daemon.origin.test_aws_access import MOVED, signed_for
 
 KEY = "a b+c/é"
@@ -114,6 +114,8 @@ async def test_a_stream_is_sent_only_once_the_region_is_known(serve, connect):
     [
         ('<?xml version="1.0"?>\n  \n', OriginUnavailableError),
         ('  <?xml version="1.0"?> <Error><Code>New</Code></Error>', OriginUnavailableError),
+        ("<Error><Code>NoSuchUpload</Code></Error>", UploadNotFoundError),
+        ("Please log in", OriginRefusedError),
         ("<html>Please log in</html>", OriginRefusedError),
         ("<CompleteMultipartUploadResult/>", OriginRefusedError),
     ],
@@ -122,3 +124,25 @@ async def test_a_200_without_a_result_is_no_success(serve, connect, body, expect
     writer = connect("s3", (await serve(answer(200, body))).url).writer
     with pytest.raises(expected):
         await writer.finish_upload(URL, "id", [Part(1, 0, 1, "tag")], PLAIN)
+
+
+async def test_a_finish_is_one_request_however_it_fails(serve, connect):
+    server = await serve(answer(500))
+    writer = connect("s3", server.url).writer
+    for server.script in (s3_error(500, "InternalError"), s3_error(200, "InternalError")):
+        with pytest.raises(OriginUnavailableError, match="InternalError"):
+            await writer.finish_upload(URL, "id", [Part(1, 0, 1, "tag")], PLAIN)
+    assert len(server.requests) == 2
+
+
+async def test_aiobotocores_requests_follow_the_region_and_keep_their_key(serve, connect):
+    server = await serve(lambda r: answer(204) if signed_for(r)[1] == "eu-west-1" else MOVED)
+    await connect("s3", server.url).writer.abort_upload(URL._replace(key="/a/../b c"), "i+d/=")
+    assert [r.target for r in server.requests] == ["/data//a/../b%20c?uploadId=i%2Bd%2F%3D"] * 2
+
+
+async def test_a_missing_profile_does_not_stop_an_anonymous_probe(serve, connect, monkeypatch):
+    monkeypatch.setenv("AWS_PROFILE", "absent")
+    server = await serve(answer(200, "", {"x-amz-bucket-region": "eu-west-1"}))
+    origin = connect("s3", server.url, anonymous=True)
+    assert await origin.head_bucket(URL._replace(key=""), {}) == "eu-west-1"

@@ -19,8 +19,6 @@ from cacheproxy._protocol.urls import ObjectUrl, shown
 
 Document = dict[str, Any]
 
-MAX_RESOURCE_BYTES = 2**20
-
 # The fields of a resource that ``ObjectInfo.headers`` holds, by their names there.
 FIELD_OF_HEADER = {
     "cache-control": "cacheControl",
@@ -45,46 +43,8 @@ _DOWNLOAD_HEADERS = (
     "x-goog-metageneration",
     "x-goog-storage-class",
 )
-
-
-class _CustomerEncryption(msgspec.Struct, rename="camel"):
-    key_sha256: str = ""
-
-
-class _Resource(msgspec.Struct, rename="camel", gc=False):
-    name: str
-    generation: str | int
-    # Some emulators leave a zero out.
-    size: str | int = 0
-    etag: str | None = None
-    updated: str | None = None
-    crc32c: str | None = None
-    md5_hash: str | None = None
-    cache_control: str | None = None
-    content_disposition: str | None = None
-    content_encoding: str | None = None
-    content_language: str | None = None
-    content_type: str | None = None
-    metageneration: str | int | None = None
-    storage_class: str | None = None
-    metadata: dict[str, str | None] | None = None
-    time_created: str | None = None
-    custom_time: str | None = None
-    component_count: int | None = None
-    kms_key_name: str | None = None
-    customer_encryption: _CustomerEncryption | None = None
-
-
-class _Page(msgspec.Struct, rename="camel"):
-    items: list[_Resource] | None = None
-    prefixes: list[str] | None = None
-    next_page_token: str | None = None
-    # An empty listing may have no field at all, so an error inside a 200 is refused by its type.
-    error: None = None
-
-
-_RESOURCE = msgspec.json.Decoder(_Resource)
-_PAGE = msgspec.json.Decoder(_Page)
+# What a document of another shape raises.
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
 def was_zipped_on_the_way(response: Response) -> bool:
@@ -126,18 +86,9 @@ def parse_download(response: Response, url: ObjectUrl, size: int, is_whole: bool
     )
 
 
-def parse_resource(body: bytes, url: ObjectUrl) -> ObjectInfo:
-    try:
-        return _info_of(_RESOURCE.decode(body))
-    except (ValueError, RecursionError):
-        raise unintelligible(url, "something other than an object's metadata") from None
-
-
-def parse_document(body: bytes, url: ObjectUrl) -> Document:
-    try:
-        document = msgspec.json.decode(body, type=Document)
-    except (ValueError, RecursionError):
-        raise unintelligible(url, "something other than a JSON object") from None
+def checked_document(document: object, url: ObjectUrl) -> Document:
+    if not isinstance(document, dict):
+        raise unintelligible(url, "something other than a JSON object")
     if "error" in document:
         raise OriginUnavailableError(
             f"the origin failed on {shown(str(url))} ({shown(str(document['error']))}): try again"
@@ -145,18 +96,33 @@ def parse_document(body: bytes, url: ObjectUrl) -> Document:
     return document
 
 
-def info_in(resource: object, url: ObjectUrl) -> ObjectInfo:
-    """The version that a part of a document describes."""
-    return parse_resource(msgspec.json.encode(resource), url)
-
-
-def parse_page(body: bytes, url: ObjectUrl) -> ListPage:
+def parse_document(body: bytes, url: ObjectUrl) -> Document:
     try:
-        page = _PAGE.decode(body)
-        objects = [ListedObject(item.name, _info_of(item)) for item in page.items or ()]
+        return checked_document(msgspec.json.decode(body), url)
     except (ValueError, RecursionError):
+        return checked_document(None, url)
+
+
+def info_in(resource: Any, url: ObjectUrl) -> ObjectInfo:
+    """The version that a part of a document describes."""
+    try:
+        return _info_of(resource)
+    except _MALFORMED:
+        raise unintelligible(url, "something other than an object's metadata") from None
+
+
+def page_in(document: Any, url: ObjectUrl) -> ListPage:
+    try:
+        # An empty listing may have no field at all, so an error inside a 200 could pass for one.
+        if document.get("error") is not None:
+            raise ValueError
+        items = document.get("items") or []
+        keys = msgspec.convert([item["name"] for item in items], list[str])
+        objects = list(map(ListedObject, keys, map(_info_of, items)))
+        folders = msgspec.convert(document.get("prefixes") or [], list[str])
+        return ListPage(objects, folders, _text(document.get("nextPageToken")) or None)
+    except _MALFORMED:
         raise unintelligible(url, "something other than a page of a listing") from None
-    return ListPage(objects, page.prefixes or [], page.next_page_token or None)
 
 
 def parse_refusal(response: Response, body: bytes) -> Refusal:
@@ -175,34 +141,29 @@ def _checksums(crc32c: str | None, md5: str | None) -> tuple[tuple[str, str], ..
     return (("crc32c", crc32c),) if crc32c else (("md5", md5),) if md5 else ()
 
 
-def _info_of(resource: _Resource) -> ObjectInfo:
-    encryption = resource.customer_encryption
-    # Kept only if it tells more than ``updated``, so that most objects still share their headers.
-    is_patched = str(resource.metageneration or 1) != "1"
-    fields = (
-        ("cache-control", resource.cache_control),
-        ("content-disposition", resource.content_disposition),
-        ("content-encoding", resource.content_encoding),
-        ("content-language", resource.content_language),
-        ("content-type", resource.content_type),
-        (COMPONENT_COUNT, str(resource.component_count or "")),
-        ("x-goog-custom-time", resource.custom_time),
-        (KEY_HASH, encryption.key_sha256 if encryption else None),
-        ("x-goog-encryption-kms-key-name", resource.kms_key_name),
-        ("x-goog-metageneration", str(resource.metageneration or "")),
-        ("x-goog-storage-class", resource.storage_class),
-        ("x-goog-time-created", resource.time_created if is_patched else None),
-    )
-    headers = [(name, value) for name, value in fields if value]
-    if resource.metadata:
-        # The user's names keep their case, which matters on GCS.
-        headers += [(USER_METADATA + n, value or "") for n, value in resource.metadata.items()]
-    generation = str(int(resource.generation))
+def _text(value: object) -> str:
+    if not isinstance(value, str | None):
+        raise TypeError
+    return value or ""
+
+
+def _info_of(resource: Document) -> ObjectInfo:
+    values = {name: resource.get(field) for name, field in FIELD_OF_HEADER.items()}
+    values[COMPONENT_COUNT] = resource.get("componentCount")
+    values[KEY_HASH] = (resource.get("customerEncryption") or {}).get("keySha256")
+    if str(resource.get("metageneration") or 1) == "1":
+        # It tells no more than ``updated``, and without it most objects share their headers.
+        del values["x-goog-time-created"]
+    headers = [(name, str(value)) for name, value in values.items() if value]
+    # The user's names keep their case, which matters on GCS.
+    headers += [(USER_METADATA + n, _text(v)) for n, v in (resource.get("metadata") or {}).items()]
+    generation = str(int(resource["generation"]))
     return ObjectInfo(
-        int(resource.size),
+        # Some emulators leave a zero out.
+        int(resource.get("size", 0)),
         generation,
-        quoted_etag(resource.etag or "") or f'"{generation}"',
-        seconds_from_iso_date(resource.updated or ""),
-        _checksums(resource.crc32c, resource.md5_hash),
+        quoted_etag(resource.get("etag") or "") or f'"{generation}"',
+        seconds_from_iso_date(resource.get("updated") or ""),
+        _checksums(_text(resource.get("crc32c")), _text(resource.get("md5Hash"))),
         shared_headers(tuple(headers)),
     )

@@ -9,20 +9,18 @@ from cacheproxy._daemon.model import ListPage, ObjectInfo
 from cacheproxy._daemon.origin.base import Download
 from cacheproxy._daemon.origin.download import open_download, range_failure
 from cacheproxy._daemon.origin.gcs.answers import (
-    MAX_RESOURCE_BYTES,
     Document,
-    parse_document,
+    checked_document,
+    info_in,
+    page_in,
     parse_download,
-    parse_page,
-    parse_resource,
     was_zipped_on_the_way,
 )
 from cacheproxy._daemon.origin.gcs.changes import GcsChanges
-from cacheproxy._daemon.origin.gcs.requests import GcsRequests, bucket_path, object_path
+from cacheproxy._daemon.origin.gcs.requests import GcsRequests, Terms, bucket_path, object_path
 from cacheproxy._daemon.origin.gcs.writes import GcsWriter
-from cacheproxy._daemon.origin.pages import MAX_PAGE_BYTES, checked_page
-from cacheproxy._daemon.origin.pool import read_whole
-from cacheproxy._daemon.origin.refusals import Refusal, no_such_bucket
+from cacheproxy._daemon.origin.pages import checked_page
+from cacheproxy._daemon.origin.refusals import Refusal
 from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.ranges import ByteRange
@@ -45,13 +43,12 @@ class GcsOrigin:
 
     async def look_up(self, path: str, url: ObjectUrl, query: Mapping[str, str]) -> Document:
         """The origin's own description of an object, a bucket or a page of a listing."""
-        query = {**self._query, **query, "prettyPrint": "false"}
-        answer = await self.requests.send("GET", path, self._headers, query)
-        if isinstance(answer, Refusal):
-            if answer.status == 404 and path != object_path(url):
-                raise no_such_bucket(url)
-            raise self.requests.explain(answer, url)
-        return parse_document(await read_whole(answer, MAX_PAGE_BYTES), url)
+        if path == object_path(url):
+            document = await self._describe("download_metadata", url, query, url.key)
+        else:
+            operation = "get_bucket_metadata" if path == bucket_path(url) else "list_objects"
+            document = await self._describe(operation, url, query)
+        return checked_document(document, url)
 
     async def get(
         self,
@@ -85,11 +82,7 @@ class GcsOrigin:
 
     async def stat(self, bucket: str, key: str) -> ObjectInfo:
         url = ObjectUrl("gs", bucket, key)
-        query = {**self._query, "prettyPrint": "false"}
-        answer = await self.requests.send("GET", object_path(url), self._headers, query)
-        if isinstance(answer, Refusal):
-            raise self.requests.explain(answer, url)
-        return parse_resource(await read_whole(answer, MAX_RESOURCE_BYTES), url)
+        return info_in(await self._describe("download_metadata", url, {}, key), url)
 
     async def list_page(
         self,
@@ -102,7 +95,7 @@ class GcsOrigin:
         limit: int = 1000,
     ) -> ListPage:
         url = ObjectUrl("gs", bucket, prefix)
-        query = {"maxResults": str(limit), "prefix": prefix, "prettyPrint": "false"}
+        query = {"maxResults": str(limit), "prefix": prefix}
         if delimiter:
             query["delimiter"] = delimiter
         page_token, last_folder = _unwrap(token) if token and delimiter else (token, "")
@@ -111,12 +104,7 @@ class GcsOrigin:
         if start_after:
             # This includes the key itself, which is then left out of the page.
             query["startOffset"] = start_after
-        answer = await self.requests.send("GET", f"{bucket_path(url)}/o", {}, query)
-        if isinstance(answer, Refusal):
-            raise (
-                no_such_bucket(url) if answer.status == 404 else self.requests.explain(answer, url)
-            )
-        page = parse_page(await read_whole(answer, MAX_PAGE_BYTES), url)
+        page = page_in(await self._describe("list_objects", url, query), url)
         page = checked_page(page, url, page_token, start_after)
         if not delimiter:
             return page
@@ -127,6 +115,12 @@ class GcsOrigin:
 
     async def close(self) -> None:
         await self.requests.close()
+
+    async def _describe(
+        self, operation: str, url: ObjectUrl, query: Mapping[str, str], *arguments: str
+    ) -> object:
+        terms = Terms({**self._query, **query, "prettyPrint": "false"}, self._headers)
+        return await self.requests.call(operation, url, terms, *arguments)
 
 
 def _wrap(page_token: str, last_folder: str) -> str:

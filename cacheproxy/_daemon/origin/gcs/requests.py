@@ -1,25 +1,41 @@
 """Any request to the JSON API of GCS, with a live token if the endpoint may have one."""
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
 from cacheproxy._daemon.origin.endpoints import Endpoint, gcs_emulator, gcs_endpoint
-from cacheproxy._daemon.origin.gcs import credentials as google
 from cacheproxy._daemon.origin.gcs.answers import parse_refusal
+from cacheproxy._daemon.origin.gcs.credentials import find_token, names_a_file
+from cacheproxy._daemon.origin.gcs.sdk import Session, find_storage
 from cacheproxy._daemon.origin.lookup import Found, Lookup
+from cacheproxy._daemon.origin.pages import MAX_PAGE_BYTES
 from cacheproxy._daemon.origin.pool import USER_AGENT, Pool, encode_query, read_whole
 from cacheproxy._daemon.origin.refusals import (
     MAX_ERROR_BODY_BYTES,
     Refusal,
     explain,
+    explain_write,
     no_such_bucket,
+    no_such_upload,
+    unintelligible,
 )
 from cacheproxy._daemon.origin.response import Response
 from cacheproxy._daemon.origin.streams import RequestBody
 from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._protocol.errors import AccessDeniedError, CacheProxyError, CredentialsError
 from cacheproxy._protocol.urls import ObjectUrl
+
+_MAX_RESOURCE_BYTES = 2**20
+JSON = "application/json; charset=UTF-8"
+
+
+class Terms(NamedTuple):
+    """What a request says beside its body: its conditions, a customer's key and the like."""
+
+    query: Mapping[str, str] = {}
+    # Under lower-case names.
+    headers: Mapping[str, str] = {}
 
 
 class _Server(NamedTuple):
@@ -39,7 +55,8 @@ class GcsRequests:
     def __init__(self, settings: OriginSettings) -> None:
         self._settings = settings
         self._server = Lookup("the GCS settings", lambda: Found(_find_server(settings)))
-        self._token = Lookup("Google credentials", google.find_token)
+        self._token = Lookup("Google credentials", find_token)
+        self._storage = Lookup("the GCS client", find_storage)
         self._pool: Pool | None = None
         self._sends_token = False
 
@@ -88,6 +105,46 @@ class GcsRequests:
                 return refusal
             may_renew = False
 
+    async def ask(
+        self,
+        method: str,
+        path: str,
+        url: ObjectUrl,
+        terms: Terms,
+        body: RequestBody | None = None,
+        accepting: int = 200,
+    ) -> tuple[Response, bytes]:
+        """The same for a short answer, which is read whole. A refusal is raised."""
+        answer = await self.send(
+            method, path, terms.headers, terms.query, body, accepting=accepting
+        )
+        is_of_bucket = path.removeprefix("/upload").removeprefix(bucket_path(url)) in ("", "/o")
+        if not isinstance(answer, Refusal):
+            limit_bytes = MAX_PAGE_BYTES if is_of_bucket else _MAX_RESOURCE_BYTES
+            return answer, await read_whole(answer, limit_bytes)
+        if answer.status == 404 and is_of_bucket:
+            raise no_such_upload(url) if "upload_id" in terms.query else no_such_bucket(url)
+        error = self.explain(answer, url)
+        raise error if method == "GET" else explain_write(answer, url, error)
+
+    async def call(self, operation: str, url: ObjectUrl, terms: Terms, *arguments: Any) -> Any:
+        """The result of a method of gcloud-aio's ``Storage``, which takes the bucket first."""
+
+        async def send(
+            method: str, path: str, query: Mapping[str, str], body: bytes | None
+        ) -> bytes:
+            headers = terms.headers if body is None else {**terms.headers, "content-type": JSON}
+            sent = Terms({**query, **terms.query}, headers)
+            return (await self.ask(method, path, url, sent, body))[1]
+
+        method = getattr(await self._storage.get(), operation)
+        try:
+            return await method(url.bucket, *arguments, session=Session(send))
+        except CacheProxyError:
+            raise
+        except (ValueError, RecursionError):
+            raise unintelligible(url, "something other than JSON") from None
+
     def explain(self, refusal: Refusal, url: ObjectUrl) -> CacheProxyError:
         message = refusal.message.lower()
         if refusal.status == 404 and "bucket does not exist" in message:
@@ -111,8 +168,8 @@ class GcsRequests:
         return explain(refusal, url, cure)
 
     async def close(self) -> None:
-        await self._server.close()
-        await self._token.close()
+        for lookup in (self._server, self._token, self._storage):
+            await lookup.close()
         if self._pool is not None:
             await self._pool.close()
 
@@ -126,4 +183,4 @@ def _find_server(settings: OriginSettings) -> _Server:
         return _Server(endpoint, "always")
     if not endpoint.is_loopback:
         return _Server(endpoint, "never")
-    return _Server(endpoint, "always" if google.names_a_file() else "on request")
+    return _Server(endpoint, "always" if names_a_file() else "on request")

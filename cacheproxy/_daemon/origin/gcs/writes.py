@@ -16,7 +16,7 @@ from cacheproxy._daemon.origin.base import Origin, Part, Upload, WriteOptions, W
 from cacheproxy._daemon.origin.gcs.answers import FIELD_OF_HEADER, Document, info_in
 from cacheproxy._daemon.origin.gcs.changes import GcsChanges, Terms
 from cacheproxy._daemon.origin.gcs.requests import object_path
-from cacheproxy._daemon.origin.refusals import no_such_upload
+from cacheproxy._daemon.origin.refusals import absence_ignored, no_such_upload
 from cacheproxy._daemon.origin.streams import RequestBody
 from cacheproxy._protocol.errors import (
     BucketNotFoundError,
@@ -50,12 +50,8 @@ class GcsWriter:
         return _written(await self._changes.upload(url, _terms(options), fields, body), url)
 
     async def delete(self, url: ObjectUrl) -> None:
-        try:
+        with absence_ignored():
             await self._changes.call("DELETE", object_path(url), url, Terms())
-        except BucketNotFoundError:
-            raise
-        except NotFoundError:
-            pass
 
     async def start_upload(self, url: ObjectUrl, options: WriteOptions) -> Upload:
         upload_id = secrets.token_hex(8)

@@ -14,7 +14,8 @@ from cacheproxy._daemon.origin.metadata import (
 )
 from cacheproxy._daemon.origin.refusals import Refusal, size_in_refusal, unintelligible
 from cacheproxy._daemon.origin.response import Response
-from cacheproxy._protocol.urls import ObjectUrl
+from cacheproxy._protocol.errors import OriginUnavailableError
+from cacheproxy._protocol.urls import ObjectUrl, shown
 
 # LookupError is for an unknown encoding.
 _MALFORMED = (ElementTree.ParseError, ValueError, LookupError)
@@ -45,6 +46,20 @@ _CHECKSUM_HEADERS = {
 _PASSED_HEADERS = _OBJECT_HEADERS | {"content-range", "etag", "last-modified"}
 # About the daemon's own request, not about the object.
 _OWN_HEADERS = frozenset({"x-amz-id-2", "x-amz-request-id", "x-amz-request-charged"})
+# The status that an error would have had, had it not come inside a 200. Any other is a 500.
+_LATE_STATUSES = {
+    "BadDigest": 400,
+    "EntityTooSmall": 400,
+    "InvalidPart": 400,
+    "InvalidPartOrder": 400,
+    "InvalidRequest": 400,
+    "AccessDenied": 403,
+    "NoSuchKey": 404,
+    "NoSuchUpload": 404,
+    "ConditionalRequestConflict": 409,
+    "PreconditionFailed": 412,
+    "SlowDown": 503,
+}
 
 
 def passed_headers(response: Response) -> list[tuple[str, str]]:
@@ -100,6 +115,17 @@ def parse_refusal(response: Response, body: bytes) -> tuple[Refusal, str]:
     region = fields.get("Region") or response.headers.get("x-amz-bucket-region", "")
     size = size_in_refusal(response, fields.get("ActualObjectSize", ""))
     return Refusal(response.status, code, fields.get("Message", ""), size), region
+
+
+def with_late_status(code: str, message: str) -> Refusal:
+    return Refusal(_LATE_STATUSES.get(code, 500), code, message)
+
+
+def broke_off(url: ObjectUrl) -> OriginUnavailableError:
+    return OriginUnavailableError(
+        f"the origin broke off before it said how the write to {shown(str(url))} ended: "
+        "write it again"
+    )
 
 
 async def parse_page(body: bytes, url: ObjectUrl) -> ListPage:

@@ -1,25 +1,22 @@
-"""The AWS profile, the host names of regions, and aiobotocore's credential chain.
-
-Everything here but ``AwsProfile.endpoint_for`` blocks, and is meant for a ``Lookup``. No S3 client
-is made, since its model of the service would stay in memory for nothing.
-"""
+"""The AWS profile, and aiobotocore's credential chain. It all blocks, and is for a ``Lookup``."""
 
 import asyncio
-import logging
 import os
 import re
 import ssl
-import time
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Any
 
 from cacheproxy._daemon.origin.endpoints import Endpoint, aws_config, is_own, s3_endpoint
 from cacheproxy._daemon.origin.lookup import Found
+from cacheproxy._daemon.origin.s3.sdk import aws_endpoint, new_session
 from cacheproxy._daemon.origin.s3.sigv4 import AwsKeys
 from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._protocol.errors import (
     CacheProxyError,
     CredentialsError,
+    OriginRefusedError,
     OriginUnavailableError,
     StartupError,
 )
@@ -27,8 +24,7 @@ from cacheproxy._protocol.urls import shown
 
 REGION = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
 
-# A name with a dot would not match the certificate of *.s3.REGION.amazonaws.com.
-_HOST_LABEL = re.compile(r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]")
+_LONGEST_LIFE_S = 365 * 86_400
 _CURE = "check them with `aws sts get-caller-identity`, or pass --anonymous for a public bucket"
 
 
@@ -39,23 +35,23 @@ class AwsProfile:
     # The first guess for every bucket.
     region: str
     tls: ssl.SSLContext | None
-    # "s3", or its FIPS or dual-stack form.
-    service_label: str
-    domain: str
+    fips: bool
+    dualstack: bool
 
-    def endpoint_for(self, bucket: str, region: str) -> Endpoint:
+    def find_endpoint(self, bucket: str, region: str) -> Found[Endpoint]:
         """Where the bucket's keys start."""
         if self.endpoint is not None:
-            return self.endpoint._replace(path=f"{self.endpoint.path}/{bucket}")
-        host = f"{self.service_label}.{region}.{self.domain}"
-        if _HOST_LABEL.fullmatch(bucket):
-            return Endpoint("https", f"{bucket}.{host}")
-        return Endpoint("https", host, f"/{bucket}")
+            return Found(self.endpoint._replace(path=f"{self.endpoint.path}/{bucket}"))
+        if bucket.endswith("--x-s3"):
+            raise OriginRefusedError(
+                f"{bucket} is a directory bucket (S3 Express), which the daemon cannot read: "
+                "use a general purpose bucket"
+            )
+        return Found(aws_endpoint(bucket, region, self.fips, self.dualstack))
 
 
 def find_profile(settings: OriginSettings) -> Found[AwsProfile]:
-    endpoint = s3_endpoint(settings)
-    config, _ = aws_config()
+    endpoint, config = s3_endpoint(settings), aws_config()
 
     def setting(name: str) -> str:
         return os.getenv(f"AWS_{name.upper()}") or str(config.get(name, ""))
@@ -63,8 +59,8 @@ def find_profile(settings: OriginSettings) -> Found[AwsProfile]:
     region = settings.s3_region or os.getenv("AWS_REGION") or os.getenv("AWS_DEFAULT_REGION")
     region = region or setting("region") or "us-east-1"
     ca_bundle = setting("ca_bundle")
-    label = "s3-fips" if setting("use_fips_endpoint").lower() == "true" else "s3"
-    label += ".dualstack" if setting("use_dualstack_endpoint").lower() == "true" else ""
+    fips = setting("use_fips_endpoint").lower() == "true"
+    dualstack = setting("use_dualstack_endpoint").lower() == "true"
     if not REGION.fullmatch(region):
         raise StartupError(
             f"{shown(region)} is not a region: set --s3-region or AWS_REGION to one like eu-west-1"
@@ -76,7 +72,7 @@ def find_profile(settings: OriginSettings) -> Found[AwsProfile]:
             f"no certificate can be read from {shown(ca_bundle)}: correct AWS_CA_BUNDLE, "
             "or ca_bundle in the AWS config file"
         ) from None
-    return Found(AwsProfile(endpoint, region, tls, label, "" if endpoint else _domain_of(region)))
+    return Found(AwsProfile(endpoint, region, tls, fips, dualstack))
 
 
 def find_keys(settings: OriginSettings) -> Found[AwsKeys]:
@@ -86,14 +82,8 @@ def find_keys(settings: OriginSettings) -> Found[AwsKeys]:
         # The chain's first link, without the time and memory that loading the rest would take.
         token = os.getenv("AWS_SECURITY_TOKEN") or os.getenv("AWS_SESSION_TOKEN")
         return Found(_checked_keys(access_key, secret_key, token))
-
-    from aiobotocore.session import AioSession
-
-    # They log tracebacks as warnings, and whole answers, keys included, for debugging.
-    for library in ("botocore", "aiobotocore"):
-        logging.getLogger(library).setLevel(logging.ERROR)
     try:
-        session = AioSession()
+        session = new_session()
         if is_own(os.getenv("AWS_ENDPOINT_URL", ""), settings):
             # That variable would send the calls to STS and SSO to this daemon.
             session.set_config_variable("ignore_configured_endpoint_urls", True)
@@ -102,15 +92,6 @@ def find_keys(settings: OriginSettings) -> Found[AwsKeys]:
         raise
     except Exception as error:
         raise _explain(error) from None
-
-
-def _domain_of(region: str) -> str:
-    """Credentials hold in one partition, so a bucket's own region never changes this."""
-    from botocore.loaders import Loader
-
-    partitions = Loader().load_data("partitions")["partitions"]
-    domains = (p["outputs"]["dnsSuffix"] for p in partitions if re.match(p["regionRegex"], region))
-    return str(next(domains, "amazonaws.com"))
 
 
 def _checked_keys(access_key: str, secret_key: str, token: str | None) -> AwsKeys:
@@ -135,9 +116,12 @@ async def _walk_chain(session: Any) -> Found[AwsKeys]:
         )
     frozen = await credentials.get_frozen_credentials()
     keys = _checked_keys(frozen.access_key, frozen.secret_key, frozen.token)
-    # botocore has no public way to tell when credentials expire.
-    expiry = getattr(credentials, "_expiry_time", None)
-    return Found(keys) if expiry is None else Found(keys, expiry.timestamp() - time.time())
+    if not hasattr(credentials, "refresh_needed"):
+        return Found(keys)
+    # botocore does not tell when they expire, only whether that is within a given time.
+    return Found(
+        keys, bisect_left(range(_LONGEST_LIFE_S), True, key=credentials.refresh_needed) - 1
+    )
 
 
 def _explain(error: Exception) -> CacheProxyError:

@@ -4,14 +4,10 @@ import re
 
 from cacheproxy._daemon.origin.metadata import quoted_etag
 from cacheproxy._daemon.origin.pool import NETWORK_ERRORS
-from cacheproxy._daemon.origin.refusals import Refusal
 from cacheproxy._daemon.origin.response import Response
 from cacheproxy._daemon.origin.s3.answers import passed_headers
 from cacheproxy._protocol.errors import (
-    CacheProxyError,
     OriginUnavailableError,
-    PreconditionFailedError,
-    RangeNotSatisfiableError,
 )
 from cacheproxy._protocol.urls import ObjectUrl, shown
 
@@ -46,14 +42,3 @@ class PassedAnswer:
 
     def close(self) -> None:
         self._response.close()
-
-
-def explain_passed(refusal: Refusal, url: ObjectUrl, as_own: CacheProxyError) -> CacheProxyError:
-    """``as_own`` is what the refusal would mean had the daemon set the conditions itself."""
-    if refusal.status == 412:
-        return PreconditionFailedError(
-            f"{shown(str(url))} is not as the request's conditions require: look at its ETag"
-        )
-    if isinstance(as_own, RangeNotSatisfiableError):
-        as_own.size = refusal.object_size
-    return as_own

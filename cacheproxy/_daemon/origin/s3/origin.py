@@ -9,15 +9,14 @@ from cacheproxy._daemon.origin.download import open_download, range_failure
 from cacheproxy._daemon.origin.pages import MAX_PAGE_BYTES, checked_page
 from cacheproxy._daemon.origin.pool import read_whole
 from cacheproxy._daemon.origin.refusals import Refusal, no_such_bucket, unintelligible
-from cacheproxy._daemon.origin.response import Response
 from cacheproxy._daemon.origin.s3.answers import parse_document, parse_info, parse_page
-from cacheproxy._daemon.origin.s3.forwarding import PassedAnswer, explain_passed
+from cacheproxy._daemon.origin.s3.forwarding import PassedAnswer
 from cacheproxy._daemon.origin.s3.requests import S3Requests
 from cacheproxy._daemon.origin.s3.writes import S3Writer
 from cacheproxy._daemon.settings import OriginSettings
-from cacheproxy._protocol.errors import RangeNotSatisfiableError
+from cacheproxy._protocol.errors import PreconditionFailedError, RangeNotSatisfiableError
 from cacheproxy._protocol.ranges import ByteRange
-from cacheproxy._protocol.urls import ObjectUrl
+from cacheproxy._protocol.urls import ObjectUrl, shown
 
 _WITH_CHECKSUMS = {"x-amz-checksum-mode": "ENABLED"}
 
@@ -60,7 +59,7 @@ class S3Origin:
             answer = await self.requests.send("HEAD", url, _WITH_CHECKSUMS)
         if isinstance(answer, Refusal):
             raise self.requests.explain(answer, url)
-        answer.release()
+        answer.close()
         length = answer.headers.get("Content-Length", "")
         if answer.status != 200 or not length.isdecimal():
             raise unintelligible(url, "no size")
@@ -84,7 +83,11 @@ class S3Origin:
             query["continuation-token"] = token
         elif start_after:
             query["start-after"] = start_after
-        answer = await self._about_bucket("GET", url, {}, query)
+        answer = await self.requests.send("GET", url._replace(key=""), {}, query)
+        if isinstance(answer, Refusal):
+            raise (
+                no_such_bucket(url) if answer.status == 404 else self.requests.explain(answer, url)
+            )
         page = await parse_page(await read_whole(answer, MAX_PAGE_BYTES), url)
         return checked_page(page, url, token, start_after)
 
@@ -93,33 +96,29 @@ class S3Origin:
     ) -> PassedAnswer:
         """A GET or HEAD with a client's own arguments, which the caller has checked."""
         answer = await self.requests.send(method, url, headers, query)
-        if isinstance(answer, Refusal):
-            raise explain_passed(answer, url, self.requests.explain(answer, url))
-        return PassedAnswer(answer, url)
+        if not isinstance(answer, Refusal):
+            return PassedAnswer(answer, url)
+        if answer.status == 412:
+            raise PreconditionFailedError(
+                f"{shown(str(url))} is not as the request's conditions require: look at its ETag"
+            )
+        error = self.requests.explain(answer, url)
+        if isinstance(error, RangeNotSatisfiableError):
+            error.size = answer.object_size
+        raise error
 
     async def head_bucket(self, bucket: ObjectUrl, headers: Mapping[str, str]) -> str | None:
         """Raise unless the bucket is there and may be listed. Give its region, if it says."""
-        answer = await self._about_bucket("HEAD", bucket, headers, {})
-        answer.release()
-        return answer.headers.get("x-amz-bucket-region")
+        return (await self.requests.call("head_bucket", bucket, headers)).get("BucketRegion")
 
     async def bucket_location(self, bucket: ObjectUrl, headers: Mapping[str, str]) -> str:
-        answer = await self._about_bucket("GET", bucket, headers, {"location": ""})
+        # botocore would take the text of any XML for a region.
+        answer = await self.requests.ask("GET", bucket, headers, {"location": ""})
         body = await read_whole(answer, MAX_PAGE_BYTES)
         return parse_document(body, "LocationConstraint", bucket).text or ""
 
     async def close(self) -> None:
         await self.requests.close()
-
-    async def _about_bucket(
-        self, method: str, url: ObjectUrl, headers: Mapping[str, str], query: Mapping[str, str]
-    ) -> Response:
-        answer = await self.requests.send(method, url._replace(key=""), headers, query)
-        if isinstance(answer, Refusal):
-            raise (
-                no_such_bucket(url) if answer.status == 404 else self.requests.explain(answer, url)
-            )
-        return answer
 
 
 def as_s3(origin: Origin) -> S3Origin:

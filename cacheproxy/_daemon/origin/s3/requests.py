@@ -6,21 +6,28 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 from urllib.parse import quote
 
 from cacheproxy._daemon.origin.endpoints import Endpoint
 from cacheproxy._daemon.origin.lookup import Lookup
+from cacheproxy._daemon.origin.pages import MAX_PAGE_BYTES
 from cacheproxy._daemon.origin.pool import USER_AGENT, Pool, encode_query, read_whole
 from cacheproxy._daemon.origin.refusals import (
     MAX_ERROR_BODY_BYTES,
     Refusal,
     explain,
+    explain_write,
     no_such_bucket,
 )
 from cacheproxy._daemon.origin.response import Response
-from cacheproxy._daemon.origin.s3 import credentials as aws
-from cacheproxy._daemon.origin.s3 import sigv4
-from cacheproxy._daemon.origin.s3.answers import parse_refusal
+from cacheproxy._daemon.origin.s3 import sdk, sigv4
+from cacheproxy._daemon.origin.s3.answers import (
+    PREAMBLE,
+    broke_off,
+    parse_refusal,
+)
+from cacheproxy._daemon.origin.s3.credentials import REGION, AwsProfile, find_keys, find_profile
 from cacheproxy._daemon.origin.streams import BodyStream, RequestBody
 from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._protocol.errors import (
@@ -51,7 +58,7 @@ _DISCOVERY_WAIT_S = 1.0
 @dataclass(slots=True)
 class _Route:
     region: str
-    endpoint: Endpoint
+    endpoint: Lookup[Endpoint]
     # While the bucket's first request is finding out whether the region is right.
     discovery: asyncio.Event | None = None
     # The origin has answered by this route.
@@ -61,8 +68,9 @@ class _Route:
 class S3Requests:
     def __init__(self, settings: OriginSettings) -> None:
         self._settings = settings
-        self._profile = Lookup("the AWS settings", partial(aws.find_profile, settings))
-        self._keys = Lookup("AWS credentials", partial(aws.find_keys, settings))
+        self._profile = Lookup("the AWS settings", partial(find_profile, settings))
+        self._keys = Lookup("AWS credentials", partial(find_keys, settings))
+        self._client = Lookup("the S3 client", sdk.find_client)
         self._pool: Pool | None = None
         self._routes: dict[str, _Route] = {}
 
@@ -85,20 +93,59 @@ class S3Requests:
             # Even a refusal names the bucket's region.
             probe = await self.send("HEAD", url._replace(key=""), {})
             if not isinstance(probe, Refusal):
-                probe.release()
+                probe.close()
             route = self._routes.get(url.bucket)
+        discovery = None
         if route is None or route.discovery is not None:
-            return await self._send_early(method, url, headers, query, body)
-        return await self._send_by(route, method, url, headers, query, body)
+            route, discovery = await self._early_route(url.bucket)
+        try:
+            return await self._send_by(route, method, url, headers, query, body)
+        finally:
+            if discovery is not None:
+                route.discovery = None
+                discovery.set()
 
-    def explain(self, refusal: Refusal, url: ObjectUrl) -> CacheProxyError:
+    async def ask(
+        self,
+        method: str,
+        url: ObjectUrl,
+        headers: Mapping[str, str],
+        query: Mapping[str, str],
+        body: RequestBody | None = None,
+    ) -> Response:
+        """The same, but a refusal is raised."""
+        answer = await self.send(method, url, headers, query, body)
+        if isinstance(answer, Refusal):
+            raise self.explain(answer, url, is_write=method not in _READS)
+        return answer
+
+    async def call(
+        self, operation: str, url: ObjectUrl, headers: Mapping[str, str], **parameters: Any
+    ) -> dict[str, Any]:
+        """The result of a method of aiobotocore's client, whose request goes as any other does."""
+
+        async def send(
+            method: str, query: dict[str, str], body: bytes | None
+        ) -> tuple[Response, bytes]:
+            response = await self.ask(method, url, headers, query, body)
+            text = PREAMBLE.sub(b"", await read_whole(response, MAX_PAGE_BYTES), count=1)
+            if method == "POST" and not text:
+                raise broke_off(url)
+            return response, text if method == "POST" else b""
+
+        result = await sdk.call(await self._client.get(), operation, url, send, **parameters)
+        if isinstance(result, Refusal):
+            raise self.explain(result, url, is_write=True)
+        return result
+
+    def explain(self, refusal: Refusal, url: ObjectUrl, is_write: bool = False) -> CacheProxyError:
         error = self._explain(refusal, url)
         error.origin_answer = refusal.status, refusal.code
-        return error
+        return explain_write(refusal, url, error) if is_write else error
 
     def _explain(self, refusal: Refusal, url: ObjectUrl) -> CacheProxyError:
         code, name = refusal.code, shown(str(url))
-        if code == "NoSuchBucket" and refusal.status == 404:
+        if refusal.status == 404 and (code == "NoSuchBucket" or not url.key):
             return no_such_bucket(url)
         if code in _REFUSED_KEYS:
             return CredentialsError(
@@ -126,49 +173,32 @@ class S3Requests:
         return explain(refusal, url, f"{cure}. Without the right to list, a missing key gets this")
 
     async def close(self) -> None:
-        await self._profile.close()
-        await self._keys.close()
+        lookups: list[Lookup[Any]] = [self._profile, self._keys, self._client]
+        for lookup in lookups + [route.endpoint for route in self._routes.values()]:
+            await lookup.close()
         if self._pool is not None:
             await self._pool.close()
 
-    async def _send_early(
-        self,
-        method: str,
-        url: ObjectUrl,
-        headers: Mapping[str, str],
-        query: Mapping[str, str] | None,
-        body: RequestBody | None,
-    ) -> Response | Refusal:
-        """The first request to a bucket finds its region, and those that come with it wait."""
+    async def _early_route(self, bucket: str) -> tuple[_Route, asyncio.Event | None]:
+        """The first request to a bucket gets an event to set, and those that come with it wait."""
         profile = await self._profile.get()
-        if profile.endpoint is None and url.bucket.endswith("--x-s3"):
-            raise OriginRefusedError(
-                f"{url.bucket} is a directory bucket (S3 Express), which the daemon cannot read: "
-                "use a general purpose bucket"
-            )
         if not self._settings.anonymous:
             await self._keys.get()
         if self._pool is None:
             self._pool = Pool(self._settings.connect_timeout_s, profile.tls)
 
-        if (route := self._routes.get(url.bucket)) is not None:
-            if route.discovery is not None:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_DISCOVERY_WAIT_S):
-                        await route.discovery.wait()
-                route.discovery = None
-            return await self._send_by(route, method, url, headers, query, body)
-
-        if len(self._routes) >= _MAX_ROUTES:
-            del self._routes[next(iter(self._routes))]
-        discovery = asyncio.Event()
-        route = _Route(profile.region, profile.endpoint_for(url.bucket, profile.region), discovery)
-        self._routes[url.bucket] = route
-        try:
-            return await self._send_by(route, method, url, headers, query, body)
-        finally:
+        if (route := self._routes.get(bucket)) is None:
+            if len(self._routes) >= _MAX_ROUTES:
+                del self._routes[next(iter(self._routes))]
+            endpoint = _endpoint_in(profile.region, bucket, profile)
+            route = self._routes[bucket] = _Route(profile.region, endpoint, asyncio.Event())
+            return route, route.discovery
+        await route.endpoint.get()
+        if route.discovery is not None:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(route.discovery.wait(), _DISCOVERY_WAIT_S)
             route.discovery = None
-            discovery.set()
+        return route, None
 
     async def _send_by(
         self,
@@ -186,8 +216,8 @@ class S3Requests:
         payload = headers.get("x-amz-content-sha256", payload)
         may_move = may_renew = True
         while True:
+            region, endpoint = route.region, await route.endpoint.get()
             keys = None if self._settings.anonymous else await self._keys.get()
-            region, endpoint = route.region, route.endpoint
             path = endpoint.path + key_path or "/"
             sent = {"host": endpoint.authority, **headers}
             if self._settings.requester_pays:
@@ -210,12 +240,13 @@ class S3Requests:
             refusal, named_region = parse_refusal(
                 response, await read_whole(response, MAX_ERROR_BODY_BYTES)
             )
-            is_elsewhere = named_region != region and aws.REGION.fullmatch(named_region)
+            is_elsewhere = named_region != region and REGION.fullmatch(named_region)
             if may_move and is_elsewhere and refusal.status in (301, 302, 307, 400, 403):
                 # Only the region's name is taken from the answer, never a host.
                 profile = await self._profile.get()
-                route.region = named_region
-                route.endpoint = profile.endpoint_for(url.bucket, named_region)
+                if route.region != named_region:
+                    route.region = named_region
+                    route.endpoint = _endpoint_in(named_region, url.bucket, profile)
                 may_move = False
                 continue
             if keys is None:
@@ -226,6 +257,10 @@ class S3Requests:
             if not (may_renew and is_suspect and await self._keys.replace(keys, certain=certain)):
                 return refusal.without((keys.secret_key, keys.token))
             may_renew = False
+
+
+def _endpoint_in(region: str, bucket: str, profile: AwsProfile) -> Lookup[Endpoint]:
+    return Lookup(f"the host of {bucket}", partial(profile.find_endpoint, bucket, region))
 
 
 def _asks_if_changed(headers: Mapping[str, str]) -> bool:

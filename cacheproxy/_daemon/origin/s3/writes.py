@@ -1,10 +1,9 @@
 """Writes to S3: in S3's own terms for its front, and as a ``Writer`` for the rest."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
-from xml.sax.saxutils import escape
 
 from cacheproxy._daemon.origin.base import ABSENT, Part, Upload, WriteOptions, Written
 from cacheproxy._daemon.origin.metadata import quoted_etag
@@ -12,42 +11,29 @@ from cacheproxy._daemon.origin.pages import MAX_PAGE_BYTES
 from cacheproxy._daemon.origin.pool import read_whole
 from cacheproxy._daemon.origin.refusals import (
     MAX_ERROR_BODY_BYTES,
-    Refusal,
+    absence_ignored,
     condition_failed,
-    explain_write,
     no_such_upload,
     unintelligible,
 )
-from cacheproxy._daemon.origin.response import Response
-from cacheproxy._daemon.origin.s3.answers import PREAMBLE, parse_document, passed_headers
+from cacheproxy._daemon.origin.s3.answers import (
+    PREAMBLE,
+    broke_off,
+    parse_document,
+    passed_headers,
+    with_late_status,
+)
 from cacheproxy._daemon.origin.s3.forwarding import PassedAnswer
 from cacheproxy._daemon.origin.s3.requests import S3Requests
 from cacheproxy._daemon.origin.streams import RequestBody
 from cacheproxy._protocol.errors import (
     BucketNotFoundError,
-    CacheProxyError,
     NotFoundError,
-    OriginUnavailableError,
     UploadNotFoundError,
 )
-from cacheproxy._protocol.urls import ObjectUrl, shown
+from cacheproxy._protocol.urls import ObjectUrl
 
 Headers = list[tuple[str, str]]
-
-# The status that an error would have had, had it not come inside a 200. Any other is a 500.
-_LATE_STATUSES = {
-    "BadDigest": 400,
-    "EntityTooSmall": 400,
-    "InvalidPart": 400,
-    "InvalidPartOrder": 400,
-    "InvalidRequest": 400,
-    "AccessDenied": 403,
-    "NoSuchKey": 404,
-    "NoSuchUpload": 404,
-    "ConditionalRequestConflict": 409,
-    "PreconditionFailed": 412,
-    "SlowDown": 503,
-}
 
 
 class Acknowledgement(NamedTuple):
@@ -78,7 +64,7 @@ class S3Writer:
         body: RequestBody | None = None,
     ) -> Acknowledgement:
         """A request whose success is all in its headers."""
-        response = await self._send(method, url, headers, query, body)
+        response = await self._requests.ask(method, url, headers, query, body)
         await read_whole(response, MAX_ERROR_BODY_BYTES)
         etag = quoted_etag(response.headers.get("ETag", ""))
         if method == "PUT" and not etag:
@@ -101,7 +87,7 @@ class S3Writer:
         ``on_wait`` is called each time that the origin sends blanks to show that it still works.
         """
         text = bytearray()
-        response = await self._send(method, url, headers, query, body)
+        response = await self._requests.ask(method, url, headers, query, body)
         with closing(PassedAnswer(response, url)) as answer:
             while piece := await answer.read():
                 text += piece
@@ -110,14 +96,11 @@ class S3Writer:
                 if on_wait is not None and piece.isspace() and PREAMBLE.fullmatch(text):
                     await on_wait(answer.headers)
         if PREAMBLE.fullmatch(text):
-            raise OriginUnavailableError(
-                f"the origin broke off before it said how the write to {shown(str(url))} ended: "
-                "write it again"
-            )
+            raise broke_off(url)
         document = parse_document(bytes(text), root_name, url)
         if document.tag == "Error":
             code, message = document.findtext("Code", ""), document.findtext("Message", "")
-            raise self._explain(Refusal(_LATE_STATUSES.get(code, 500), code, message), url)
+            raise self._requests.explain(with_late_status(code, message), url, is_write=True)
         return Result(answer.headers, document)
 
     # The store-neutral interface
@@ -126,84 +109,63 @@ class S3Writer:
         self, url: ObjectUrl, body: RequestBody, options: WriteOptions, md5: str | None
     ) -> Written:
         headers = _description(options) | _condition(options) | _digest(md5)
-        return await _commit(url, options, self.send("PUT", url, headers, {}, body))
+        with _absence_failing(options, url):
+            etag = (await self.send("PUT", url, headers, {}, body)).etag
+        return Written(etag, etag)
 
     async def delete(self, url: ObjectUrl) -> None:
-        try:
-            await self.send("DELETE", url, {}, {})
-        except BucketNotFoundError:
-            raise
-        except NotFoundError:
-            pass
+        with absence_ignored():
+            await self._requests.call("delete_object", url, {})
 
     async def start_upload(self, url: ObjectUrl, options: WriteOptions) -> Upload:
-        result = await self.ask(
-            "POST", url, _description(options), {"uploads": ""}, "InitiateMultipartUploadResult"
-        )
-        if not (upload_id := result.document.findtext("UploadId")):
+        result = await self._requests.call("create_multipart_upload", url, _description(options))
+        if not (upload_id := result.get("UploadId")):
             raise unintelligible(url, "no id for an upload")
         return Upload(upload_id)
 
     async def put_part(
         self, url: ObjectUrl, upload_id: str, part: Part, body: RequestBody, md5: str | None
     ) -> str:
-        query = _of_upload(url, upload_id) | {"partNumber": str(part.number)}
+        query = {"uploadId": _checked(url, upload_id), "partNumber": str(part.number)}
         return (await self.send("PUT", url, _digest(md5), query, body)).etag
 
     async def finish_upload(
         self, url: ObjectUrl, upload_id: str, parts: Sequence[Part], options: WriteOptions
     ) -> Written:
-        listed = "".join(
-            f"<Part><PartNumber>{part.number}</PartNumber><ETag>{escape(part.tag)}</ETag></Part>"
-            for part in parts
-        )
-        body = f"<CompleteMultipartUpload>{listed}</CompleteMultipartUpload>".encode()
-        query, root_name = _of_upload(url, upload_id), "CompleteMultipartUploadResult"
-        return await _commit(
-            url, options, self.ask("POST", url, _condition(options), query, root_name, body)
-        )
+        with _absence_failing(options, url):
+            result = await self._requests.call(
+                "complete_multipart_upload",
+                url,
+                _condition(options),
+                UploadId=_checked(url, upload_id),
+                MultipartUpload={"Parts": [{"PartNumber": p.number, "ETag": p.tag} for p in parts]},
+            )
+        if not (etag := quoted_etag(result.get("ETag", ""))):
+            raise unintelligible(url, "no ETag for a write")
+        return Written(etag, etag)
 
     async def abort_upload(self, url: ObjectUrl, upload_id: str) -> None:
         with suppress(UploadNotFoundError):
-            await self.send("DELETE", url, {}, _of_upload(url, upload_id))
-
-    async def _send(
-        self,
-        method: str,
-        url: ObjectUrl,
-        headers: Mapping[str, str],
-        query: Mapping[str, str],
-        body: RequestBody | None,
-    ) -> Response:
-        answer = await self._requests.send(method, url, headers, query, body)
-        if isinstance(answer, Refusal):
-            raise self._explain(answer, url)
-        return answer
-
-    def _explain(self, refusal: Refusal, url: ObjectUrl) -> CacheProxyError:
-        return explain_write(refusal, url, self._requests.explain(refusal, url))
+            upload_id = _checked(url, upload_id)
+            await self._requests.call("abort_multipart_upload", url, {}, UploadId=upload_id)
 
 
-async def _commit(
-    url: ObjectUrl, options: WriteOptions, request: Awaitable[Acknowledgement | Result]
-) -> Written:
+@contextmanager
+def _absence_failing(options: WriteOptions, url: ObjectUrl) -> Iterator[None]:
+    """S3 answers If-Match on an absent object with a 404."""
     try:
-        etag = (await request).etag
+        yield
     except NotFoundError as error:
-        # S3 answers If-Match on an absent object with a 404.
         if options.if_version and not isinstance(error, BucketNotFoundError):
             raise condition_failed(url) from None
         raise
-    if not etag:
-        raise unintelligible(url, "no ETag for a write")
-    return Written(etag, etag)
 
 
-def _of_upload(url: ObjectUrl, upload_id: str) -> dict[str, str]:
+def _checked(url: ObjectUrl, upload_id: str) -> str:
     # Some servers take an empty id for none, and would write or delete the object itself.
     if not upload_id:
         raise no_such_upload(url)
-    return {"uploadId": upload_id}
+    return upload_id
 
 
 def _description(options: WriteOptions) -> dict[str, str]:
