@@ -252,9 +252,9 @@ class Volume:
 
     def _work(
         self, deletions: list[StoredFile], writes: deque[_Write]
-    ) -> tuple[list[_Write], dict[int, OSError]]:
+    ) -> tuple[list[_Write], dict[int, Exception]]:
         """Do the deletions, and take a turn's worth from ``writes``."""
-        errors: dict[int, OSError] = {}
+        errors: dict[int, Exception] = {}
         for file in deletions:
             try:
                 self.files.delete(file.file_id)
@@ -272,13 +272,13 @@ class Volume:
                     raise blocker
                 self.files.write(file, body)
                 written_bytes += file.length
-            except OSError as error:
+            except (OSError, MemoryError) as error:
                 errors[file.file_id] = error.with_traceback(None)
             self._busy_since = time.monotonic()
         return tried, errors
 
     def _report(
-        self, deletions: list[StoredFile], writes: list[_Write], errors: dict[int, OSError]
+        self, deletions: list[StoredFile], writes: list[_Write], errors: dict[int, Exception]
     ) -> None:
         for error in errors.values():
             self.note_error(error)

@@ -57,3 +57,16 @@ async def test_a_failed_deletion_stops_every_write_that_was_promised_its_room(di
     disk.delete(old)
     assert await asyncio.gather(*writes) == [None] * len(URLS)
     assert disk.space.used_bytes == used_bytes
+
+
+async def test_a_write_that_finds_no_memory_fails_alone(disk, monkeypatch):
+    write = disk.files.write
+
+    def first_fails(file, body):
+        if file.url == URLS[0]:
+            raise MemoryError
+        write(file, body)
+
+    monkeypatch.setattr(disk.files, "write", first_fails)
+    failed, written = await asyncio.gather(*(disk.write(url, b"x") for url in URLS[:2]))
+    assert (failed, written.url, disk.space.files) == (None, URLS[1], 1)
