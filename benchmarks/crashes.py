@@ -33,7 +33,7 @@ ROUNDS_TO_DAMAGE_THE_CATALOGUE = 5
 
 
 @dataclass
-class Tally:
+class Counts:
     reads: int = 0
     wrong: int = 0
     # Reads that raised before the kill.
@@ -46,7 +46,7 @@ class Tally:
 
 class Trial:
     def __init__(self, rig: Rig, seed: int) -> None:
-        self.tally = Tally()
+        self.counts = Counts()
         self._rig = rig
         self._chance = random.Random(seed)
         self._seeds = itertools.count()
@@ -87,7 +87,7 @@ class Trial:
             harmed.append(chance.choice(catalogue_files(folder)))
         for path in harmed:
             damage(path, chance.choice(list(DAMAGES)))
-        self.tally.damaged_files += len(harmed)
+        self.counts.damaged_files += len(harmed)
         self._put(dict(chance.sample(list(self._live.items()), 6)))
 
     def _put(self, sizes: dict[str, int]) -> None:
@@ -106,7 +106,7 @@ class Trial:
                     if not killed.is_set():
                         print(f"a read failed: {error!r}", file=sys.stderr)
                         with self._counting:
-                            self.tally.failed += 1
+                            self.counts.failed += 1
 
     def _read_some(self, client: Client, chance: random.Random) -> None:
         urls = chance.sample(list(self._contents), 8)
@@ -122,16 +122,16 @@ class Trial:
         content = self._contents[url]
         is_right = start + len(body) == content.size and content.matches(body, start)
         with self._counting:
-            self.tally.reads += 1
-            self.tally.wrong += not is_right
+            self.counts.reads += 1
+            self.counts.wrong += not is_right
 
     def _note_metrics(self, daemon: DaemonProcess) -> None:
         metrics = daemon.metrics()
-        self.tally.damaged_blocks += int(metrics.total("cacheproxy_damaged_blocks_total"))
-        self.tally.reads_from_disk += metrics.reads()["hit"]
+        self.counts.damaged_blocks += int(metrics.total("cacheproxy_damaged_blocks_total"))
+        self.counts.reads_from_disk += metrics.reads()["hit"]
 
 
-def run(rounds: int, longest_round_s: float = 1.2, seed: int = 0) -> Tally:
+def run(rounds: int, longest_round_s: float = 1.2, seed: int = 0) -> Counts:
     chance = random.Random(seed)
     with simulated_rig("s3", Behaviour(latency_s=0.002)) as rig:
         trial = Trial(rig, seed)
@@ -140,7 +140,7 @@ def run(rounds: int, longest_round_s: float = 1.2, seed: int = 0) -> Tally:
             trial.do_harm(to_catalogue=number % ROUNDS_TO_DAMAGE_THE_CATALOGUE == 0)
             trial.crash(longest_round_s * chance.uniform(0.1, 1))
         trial.read_everything()
-        return trial.tally
+        return trial.counts
 
 
 def main() -> int:
@@ -148,14 +148,14 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    tally = run(args.rounds, seed=args.seed)
+    counts = run(args.rounds, seed=args.seed)
     figures = [
-        Figure("reads checked", tally.reads),
-        Figure("reads served from the disk", tally.reads_from_disk, "", at_least(1)),
-        Figure("files damaged", tally.damaged_files),
-        Figure("damaged blocks that the daemon caught", tally.damaged_blocks, "", at_least(1)),
-        Figure("reads with a wrong byte", tally.wrong, "", at_most(0)),
-        Figure("reads that failed before a kill", tally.failed, "", at_most(0)),
+        Figure("reads checked", counts.reads),
+        Figure("reads served from the disk", counts.reads_from_disk, "", at_least(1)),
+        Figure("files damaged", counts.damaged_files),
+        Figure("damaged blocks that the daemon caught", counts.damaged_blocks, "", at_least(1)),
+        Figure("reads with a wrong byte", counts.wrong, "", at_most(0)),
+        Figure("reads that failed before a kill", counts.failed, "", at_most(0)),
     ]
     return report(f"{args.rounds} rounds of kill -9 under load", figures, as_json=args.json)
 

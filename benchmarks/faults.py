@@ -64,7 +64,7 @@ def _requests_each(epoch: Measured) -> float:
 
 def long_manifest() -> Iterator[Figure]:
     with simulated_rig("s3") as rig, rig.daemon("--cache-size=3GB") as daemon:
-        # Only the start exists, which is more than the prefetcher's first lead.
+        # Only the start exists, which is more than the scheduler's first lead.
         workload = rig.workload(6000, 100, prefix="0/")
         part = json.dumps([rig.bucket.url(f"@/{n:07}.bin") for n in range(PART_KEYS)])
         started = time.perf_counter()

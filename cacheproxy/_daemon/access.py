@@ -8,7 +8,7 @@ from cacheproxy._protocol.urls import ObjectUrl, parse_prefix, shown
 
 # A URL that has passed the check. Nothing asks an origin for any other.
 AllowedUrl = NewType("AllowedUrl", ObjectUrl)
-# "bucket" is for questions about a bucket itself, in which something must be allowed.
+# "bucket" is for requests about a bucket itself, in which something must be allowed.
 Use = Literal["read", "list", "bucket", "write"]
 
 

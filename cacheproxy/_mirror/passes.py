@@ -37,7 +37,7 @@ class Report:
 
 
 def copy_each(names: Iterable[str], copy: Callable[[str], Change | None]) -> Report:
-    """Copy in parallel. A file that fails stops no other, but for a marker that vouches for it."""
+    """Copy in parallel. A file that fails stops no other, but for a marker that covers it."""
     report = Report()
     failed: list[str] = []
 

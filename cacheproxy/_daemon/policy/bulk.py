@@ -23,7 +23,7 @@ class Suspects:
     """The keys of one bucket that lately needed a request of their own."""
 
     def __init__(self) -> None:
-        # Longer than one trigger, so that a reader who goes folder by folder widens the sweep.
+        # Longer than one trigger, so that a reader who goes folder by folder widens the listing.
         self._keys: deque[str] = deque(maxlen=2 * _RECHECKS_TO_SWEEP)
         self._unswept = 0
         self._last_at = 0.0

@@ -1,7 +1,7 @@
-"""How far the reader and the prefetcher have come through one manifest.
+"""How far the reader and the scheduler have come through one manifest.
 
-    base        floor             front        pointer            total
-     | passed     | being read      | fetched ahead | not yet visited |
+    base        floor             front        pointer              total
+     | passed     | being read      | fetched ahead | not yet scheduled |
 
 Workers read out of order, so a gap is no proof of a skip. Reads are watched in rounds, and the
 floor moves to the lowest position of the last two. One stray read therefore moves nothing, and a
@@ -11,7 +11,7 @@ reader that resumes in mid-epoch, or goes back, is followed after a round.
 from collections import deque
 
 # An entry that is TO_RETRY has failed in a way that may pass.
-NEW, VISITED, READ, FAILED, TO_RETRY = range(5)
+NEW, SCHEDULED, READ, FAILED, TO_RETRY = range(5)
 # An entry that fails or is dropped more often is left to its reader, so that nothing loops.
 MOST_SETBACKS = 3
 
@@ -19,7 +19,7 @@ _ROUND_S = 1.0
 _ROUND_READS = 16
 _LATE_READS_TO_GO_BACK = 4
 _LONGEST_DETOUR = 256
-_UNVISIT = bytes.maketrans(bytes([VISITED]), bytes([NEW]))
+_UNSCHEDULE = bytes.maketrans(bytes([SCHEDULED]), bytes([NEW]))
 _RETRY = bytes.maketrans(bytes([TO_RETRY]), bytes([NEW]))
 
 
@@ -47,7 +47,7 @@ class Cursor:
 
     @property
     def lead(self) -> int:
-        """How many entries the prefetcher is ahead of the reader."""
+        """How many entries the scheduler is ahead of the reader."""
         return max(0, self.pointer - max(self.front, self.floor))
 
     def extend(self, count: int) -> None:
@@ -60,8 +60,8 @@ class Cursor:
     def is_read(self, position: int) -> bool:
         return self._marks[position - self.base] == READ
 
-    def is_visited(self, position: int) -> bool:
-        return position >= self.floor and self._marks[position - self.base] == VISITED
+    def is_scheduled(self, position: int) -> bool:
+        return position >= self.floor and self._marks[position - self.base] == SCHEDULED
 
     def is_passed(self, position: int) -> bool:
         return position < self.floor or self.is_read(position)
@@ -73,7 +73,7 @@ class Cursor:
         return min(most, self.total - start) if found < 0 else found - at
 
     def count_new(self, start: int, most: int) -> int:
-        """How many entries in a row, from ``start`` on, are neither visited nor read."""
+        """How many entries in a row, from ``start`` on, are neither scheduled nor read."""
         marks = self._marks[start - self.base : start - self.base + most]
         return len(marks) - len(marks.lstrip(bytes([NEW])))
 
@@ -88,16 +88,16 @@ class Cursor:
         return position
 
     def schedule(self, start: int, count: int = 1) -> None:
-        self._marks[start - self.base : start - self.base + count] = bytes([VISITED]) * count
+        self._marks[start - self.base : start - self.base + count] = bytes([SCHEDULED]) * count
         if start <= self.pointer < start + count:
             self.pointer = start + count
 
-    def unvisit(self, position: int) -> None:
+    def unschedule(self, position: int) -> None:
         self._marks[position - self.base] = NEW
         self.pointer = min(self.pointer, position)
 
     def note_setback(self, position: int) -> bool:
-        """Whether the entry is still worth another visit."""
+        """Whether the entry is still worth another fetch."""
         at = position - self.base
         self._setbacks.extend(bytes(max(0, at + 1 - len(self._setbacks))))
         if self._setbacks[at] == MOST_SETBACKS:
@@ -190,9 +190,9 @@ class Cursor:
         self._strays //= 2
 
     def _go_back_to(self, position: int) -> None:
-        # What was passed may have been evicted since, so it is visited again.
+        # What was passed may have been evicted since, so it is scheduled again.
         passed = slice(position - self.base, self.floor - self.base)
-        marks = self._marks[passed] = self._marks[passed].translate(_UNVISIT)
+        marks = self._marks[passed] = self._marks[passed].translate(_UNSCHEDULE)
         self.skipped -= len(marks) - marks.count(READ)
         self.floor = self.front = self.pointer = position
         self._step_over_read()

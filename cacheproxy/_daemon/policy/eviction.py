@@ -1,4 +1,4 @@
-"""Which block goes next. The planner names victims, and its caller deletes them.
+"""Which block goes next. The policy names victims, and its caller deletes them.
 
 Every cached block is in one of three states:
 

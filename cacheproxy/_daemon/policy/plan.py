@@ -44,9 +44,9 @@ class Plan:
         self.live = True
         # A warm-up that has filled the cache can only go on as the reader frees room.
         self.outgrew_cache = False
-        # Entries that were visited, and then left the cache before their read.
+        # Entries that were scheduled, and then left the cache before their read.
         self.lost = 0
-        # Entries whose version is being asked for. Their visits have yet to see what is missing.
+        # Entries whose version is being asked for. Their fetches have yet to see what is missing.
         self.checking: set[int] = set()
         # A finished warm-up must not undo an ``evict``, so its losses wait for a reader.
         self.awaits_reader = False
@@ -93,7 +93,7 @@ class Plan:
     def note_loss(self, position: int, *, for_room: bool) -> None:
         """A block that this entry needs has left the cache, so the entry is due again."""
         cursor = self.cursor
-        if not cursor.is_visited(position) or position in self.checking:
+        if not cursor.is_scheduled(position) or position in self.checking:
             return
         self.lost += 1
         if for_room:
@@ -103,7 +103,7 @@ class Plan:
             return
         elif self.warm and not self.job.read_bytes and cursor.pointer == cursor.total:
             self.awaits_reader = True
-        cursor.unvisit(position)
+        cursor.unschedule(position)
 
     def names(self, url: str) -> bool:
         return self.order.first(url, 0) >= 0
@@ -144,7 +144,7 @@ class Expected(NamedTuple):
     # The object must have been checked since then. With None, it is as fresh as for any read.
     since: float | None
     # A later manifest, whose start fits the read better.
-    rival: Plan | None = None
+    better_fit: Plan | None = None
 
 
 class Job:
@@ -180,7 +180,7 @@ class Job:
         self._sized_bytes = 0
         self._recent_bytes = 0
         self._rate_mark = (now, 0)
-        self._rival_reads = 0
+        self._reads_of_later = 0
 
     @property
     def floor(self) -> int:
@@ -244,7 +244,7 @@ class Job:
             if (use := plan.nearest_use(read, index)) is None:
                 continue
             if found is not None:
-                return found._replace(rival=plan) if use[0] < found.distance else found
+                return found._replace(better_fit=plan) if use[0] < found.distance else found
             found = Expected(use[0], use[1], plan, self.began_at)
         return found
 
@@ -267,16 +267,19 @@ class Job:
         else:
             cursor.observe(position, now)
         if len(self.plans) > 1:
-            self._follow_epoch(expected.rival or plan, count)
+            self._follow_epoch(expected.better_fit or plan, count)
 
     def _follow_epoch(self, best_fit: Plan, reads: int) -> None:
         """Drop the first manifest once it is read, or the reader has plainly left it."""
         first = self.plans[0]
-        self._rival_reads = 0 if best_fit is first else self._rival_reads + reads
-        if first.cursor.floor == first.cursor.total or self._rival_reads >= _READS_TO_CHANGE_EPOCH:
+        self._reads_of_later = 0 if best_fit is first else self._reads_of_later + reads
+        if (
+            first.cursor.floor == first.cursor.total
+            or self._reads_of_later >= _READS_TO_CHANGE_EPOCH
+        ):
             first.cursor.skip_to(first.cursor.total)
             self.retire(first)
-            self._rival_reads = 0
+            self._reads_of_later = 0
 
     def _count_reads(self, count: int, now: float) -> None:
         self.reads += count

@@ -57,7 +57,7 @@ def priority_for(plan: Plan, position: int, conditions: Conditions) -> Priority 
             return None
         if _is_crowded_out(plan, position, conditions):
             return None
-        # Off the pointer lie detours and the later blocks of an object already visited.
+        # Off the pointer lie detours and the later blocks of an object already scheduled.
         if position == plan.cursor.pointer and job.lead >= lead:
             return None
     in_flight_bytes = job.reads_per_s * (2 * conditions.latency_s + _SLACK_S) * job.mean_bytes

@@ -77,7 +77,7 @@ class Accounting:
         start = 0
         while start < len(urls):
             expected, count = self._eviction.expect(urls[start], 0, job), 1
-            if expected is not None and expected.rival is None and is_one_jobs:
+            if expected is not None and expected.better_fit is None and is_one_jobs:
                 count = self.jobs.count_following(expected, urls[start : start + _LONGEST_RUN])
             yield expected, slice(start, start + count)
             start += count
