@@ -4,8 +4,6 @@ import asyncio
 import time
 from typing import Self
 
-from msgspec.structs import replace
-
 from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.origin.base import Download
 from cacheproxy._daemon.origin.client import Failures, OriginClient
@@ -26,9 +24,6 @@ class Transfer:
         self, client: OriginClient, url: AllowedUrl, download: Download, start: int, end: int | None
     ) -> None:
         self.info = download.info
-        if (start or end is not None) and not self.info.checksums:
-            # The answer to a range leaves them out, so the object may yet have some.
-            self.info = replace(self.info, complete=False)
         self.client = client
         self.url = url
         self._download = download

@@ -3,6 +3,9 @@
 import contextlib
 from collections.abc import Mapping
 
+from cachetools import LRUCache
+from msgspec.structs import replace
+
 from cacheproxy._daemon.model import ListPage, ObjectInfo
 from cacheproxy._daemon.origin.base import Download, Origin
 from cacheproxy._daemon.origin.download import open_download, range_failure
@@ -14,17 +17,21 @@ from cacheproxy._daemon.origin.s3.forwarding import PassedAnswer
 from cacheproxy._daemon.origin.s3.requests import S3Requests
 from cacheproxy._daemon.origin.s3.writes import S3Writer
 from cacheproxy._daemon.settings import OriginSettings
+from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import PreconditionFailedError, RangeNotSatisfiableError
 from cacheproxy._protocol.ranges import ByteRange
 from cacheproxy._protocol.urls import ObjectUrl, shown
 
 _WITH_CHECKSUMS = {"x-amz-checksum-mode": "ENABLED"}
+_MOST_FOLDERS = 4096
 
 
 class S3Origin:
     def __init__(self, settings: OriginSettings) -> None:
         self.requests = S3Requests(settings)
         self.writer = S3Writer(self.requests)
+        # By bucket and folder: whether to ask for an object's first block with no range.
+        self._skips_range: LRUCache[tuple[str, str], bool] = LRUCache(_MOST_FOLDERS)
 
     async def get(
         self,
@@ -37,7 +44,9 @@ class S3Origin:
     ) -> Download:
         url = ObjectUrl("s3", bucket, key)
         headers = _WITH_CHECKSUMS.copy()
-        if start or end is not None:
+        is_first_block = (start, end, version) == (0, BLOCK_BYTES, None)
+        folder = bucket, key.rpartition("/")[0]
+        if (start or end is not None) and not (is_first_block and self._skips_range.get(folder)):
             headers["range"] = ByteRange(start, end).header()
         if version is not None:
             headers["if-match"] = version
@@ -46,7 +55,16 @@ class S3Origin:
             if answer.status == 416:
                 raise await range_failure(self, answer, url, start, version)
             raise self.requests.explain(answer, url)
-        return await open_download(self, answer, parse_info, url, start, end, version)
+        download = await open_download(self, answer, parse_info, url, start, end, version)
+        if is_first_block and download.info.size > BLOCK_BYTES:
+            self._skips_range[folder] = False
+        if "range" in headers and not download.info.checksums:
+            # Some servers leave them out even if the range covers the object, so it may have some.
+            # That takes a HEAD to tell, which a GET with no range spares its small neighbours.
+            download.info = replace(download.info, complete=False)
+            if is_first_block:
+                self._skips_range.setdefault(folder, True)
+        return download
 
     async def stat(self, bucket: str, key: str) -> ObjectInfo:
         url = ObjectUrl("s3", bucket, key)
