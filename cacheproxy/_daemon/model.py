@@ -10,6 +10,10 @@ def url_of(entry: Entry) -> str:
     return entry if isinstance(entry, str) else entry[0]
 
 
+def folder_of(key: str) -> str:
+    return key[: key.rfind("/") + 1]
+
+
 class ObjectInfo(Struct, frozen=True, gc=False, array_like=True):
     """One version of an object. The catalogue stores it by position, so only append fields."""
 

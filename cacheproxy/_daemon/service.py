@@ -8,7 +8,6 @@ from math import inf
 
 from cacheproxy._daemon.access import Access, AllowedUrl, Use, whole_buckets
 from cacheproxy._daemon.cache.blockstore import BlockStore
-from cacheproxy._daemon.cache.index import file_of
 from cacheproxy._daemon.cache.storage import Storage
 from cacheproxy._daemon.clock import Clock
 from cacheproxy._daemon.counters import Counters
@@ -187,28 +186,6 @@ class CacheService:
         await self._tend_jobs()
         await self._storage.keep_house()
 
-    def audit(self) -> list[str]:
-        """What is amiss, for a service that has nothing to do."""
-        cache, space = self.cache, self.cache.space
-        known = filter(None, map(cache.get, cache.urls()))
-        blocks = [block for cached in known for block in cached.blocks()]
-        files = [*map(file_of, blocks), *cache.volume.undeleted]
-        charged_bytes = sum(space.charge(file.url, file.length) for file in files)
-        surplus = {
-            "checks": len(self._revalidator.pending),
-            "fills": len(self._fetcher),
-            "bytes of memory": self.memory.used_bytes,
-            "reserved bytes": space.reserved_bytes,
-            "open files": cache.volume.open_files,
-            "waiting readers": self.counters.blocked.waiting,
-            "miscounted blocks": cache.blocks - len(blocks),
-            "unranked blocks": len(blocks) - sum(1 for _ in cache.eviction.by_recency()),
-        }
-        if not self.recovery.is_loading and cache.volume.is_healthy:
-            surplus["files outside the index"] = space.files - len(files)
-            surplus["bytes outside the index"] = space.used_bytes - charged_bytes
-        return [f"{count} {what}" for what, count in surplus.items() if count]
-
     def _assemble(self, freshness: Freshness) -> None:
         settings, counters, clock, tasks = self.settings, self.counters, self.clock, self._tasks
         origins, access, memory = self.origins, self._access, self.memory
@@ -230,7 +207,9 @@ class CacheService:
         jobs = self.jobs = Jobs(settings, scheduler, cache, clock)
         revalidator.on_change = jobs.note_change
         self._storage.on_admitting = scheduler.wake
-        auto_warm = AutoWarm(settings.auto_warm, jobs, listings, cache, access, tasks, clock)
+        auto_warm = AutoWarm(
+            whole_buckets(settings.auto_warm), jobs, listings, cache, access, tasks, clock
+        )
 
         accounting, store = Accounting(cache, jobs, counters, clock), BlockStore(cache, clock)
         sources = Sources(cache, revalidator, fetcher, accounting, Runs(), store)

@@ -26,7 +26,7 @@ from tests.faults.readers import (
     span,
     wrong_among,
 )
-from tests.support.daemons import eventually
+from tests.support.daemons import audit, eventually
 
 LARGE = noise(BLOCK_BYTES + 1000)
 
@@ -55,8 +55,8 @@ def tour(bucket, daemon, store, prefix):
 def assert_sound(daemon):
     daemon.settle()
     with suppress(AssertionError):
-        eventually(lambda: not daemon.call(daemon.service.audit))
-    assert daemon.call(daemon.service.audit) == []
+        eventually(lambda: not daemon.call(audit, daemon.service))
+    assert daemon.call(audit, daemon.service) == []
 
 
 @pytest.mark.parametrize("fault", [503, "reset", "cut"])

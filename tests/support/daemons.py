@@ -182,7 +182,30 @@ class Daemon:
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
             _, left = await asyncio.wait(others, timeout=1)
             assert not left, f"the daemon left tasks behind: {left}"
-        assert not self.context.service.audit()
+        assert not audit(self.context.service)
+
+
+def audit(service) -> list[str]:
+    """What is amiss, for a service that has nothing to do."""
+    from cacheproxy._daemon.cache.index import file_of
+
+    cache, space, usage = service.cache, service.cache.space, service.usage()
+    blocks = [block for url in cache.urls() for block in cache.get(url).blocks()]
+    files = [*map(file_of, blocks), *cache.volume.undeleted]
+    charged_bytes = sum(space.charge(file.url, file.length) for file in files)
+    surplus = {
+        "checks and fills": usage.fills,
+        "bytes of memory": usage.fill_memory_bytes,
+        "reserved bytes": space.reserved_bytes,
+        "open files": cache.volume.open_counts.total(),
+        "waiting readers": service.counters.blocked.waiting,
+        "miscounted blocks": cache.blocks - len(blocks),
+        "unranked blocks": len(blocks) - sum(1 for _ in cache.eviction.by_recency()),
+    }
+    if not usage.loading and usage.disk_healthy:
+        surplus["files outside the index"] = space.files - len(files)
+        surplus["bytes outside the index"] = space.used_bytes - charged_bytes
+    return [f"{count} {what}" for what, count in surplus.items() if count]
 
 
 class _Faults(logging.Handler):

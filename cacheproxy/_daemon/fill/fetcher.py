@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections.abc import Awaitable
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from math import inf
 
@@ -47,24 +48,18 @@ _LINGER_S = 2.0
 _TRIES_FOR_MEMORY = 3
 
 
+@dataclass(eq=False)
 class Fetcher:
-    def __init__(
-        self,
-        cache: CacheIndex,
-        revalidator: Revalidator,
-        origins: Origins,
-        memory: MemoryBudget,
-        tasks: Tasks,
-        counters: Counters,
-    ) -> None:
-        self.verifier = Verifier(cache, revalidator, origins)
-        self.workers = Workers(origins, cache.volume, memory)
-        self._cache = cache
-        self._revalidator = revalidator
-        self.origins = origins
-        self.memory = memory
-        self._tasks = tasks
-        self._counters = counters
+    _cache: CacheIndex
+    _revalidator: Revalidator
+    origins: Origins
+    memory: MemoryBudget
+    _tasks: Tasks
+    _counters: Counters
+
+    def __post_init__(self) -> None:
+        self.verifier = Verifier(self._cache, self._revalidator, self.origins)
+        self.workers = Workers(self.origins, self._cache.volume, self.memory)
         self._fills: dict[tuple[CachedObject, int], Fill] = {}
         self._lingering: dict[Fill, asyncio.TimerHandle] = {}
         # When a fill last received bytes or gave its memory back, on the monotonic clock.

@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from copy import copy
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cacheproxy._daemon.access import AllowedUrl
@@ -62,26 +63,16 @@ class Found(NamedTuple):
     fetch: ReadResult | None = None
 
 
+@dataclass(eq=False)
 class Finder:
-    def __init__(
-        self,
-        cache: CacheIndex,
-        recovery: Recovery,
-        revalidator: Revalidator,
-        fetcher: Fetcher,
-        bulk: BulkRevalidation,
-        origins: Origins,
-        tasks: Tasks,
-        clock: Callable[[], float],
-    ) -> None:
-        self._cache = cache
-        self._recovery = recovery
-        self._revalidator = revalidator
-        self._fetcher = fetcher
-        self._bulk = bulk
-        self._origins = origins
-        self._tasks = tasks
-        self._clock = clock
+    _cache: CacheIndex
+    _recovery: Recovery
+    _revalidator: Revalidator
+    _fetcher: Fetcher
+    _bulk: BulkRevalidation
+    _origins: Origins
+    _tasks: Tasks
+    _clock: Callable[[], float]
 
     async def find(
         self,

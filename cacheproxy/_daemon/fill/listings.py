@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from cachetools import LRUCache
+
 from cacheproxy._daemon.access import Access, AllowedUrl
 from cacheproxy._daemon.cache.recovery import Recovery
 from cacheproxy._daemon.fill.listing_cache import ListingCache, PageKey
@@ -23,20 +25,15 @@ _MOST_BUCKETS = 1024
 _BULK_PATIENCE_S = 2.0
 
 
+@dataclass(eq=False)
 class Listings:
-    def __init__(
-        self,
-        origins: Origins,
-        revalidator: Revalidator,
-        recovery: Recovery,
-        freshness: Freshness,
-        clock: Callable[[], float],
-    ) -> None:
-        self._origins = origins
-        self._revalidator = revalidator
-        self._recovery = recovery
-        self._freshness = freshness
-        self._clock = clock
+    _origins: Origins
+    _revalidator: Revalidator
+    _recovery: Recovery
+    _freshness: Freshness
+    _clock: Callable[[], float]
+
+    def __post_init__(self) -> None:
         self._kept = ListingCache()
         self._forgotten_at = 0.0
 
@@ -105,15 +102,15 @@ class _BulkListing:
         return url[:2] == self.prefix[:2] and url.key.startswith(self.prefix.key)
 
 
+@dataclass(eq=False)
 class BulkRevalidation:
-    def __init__(
-        self, listings: Listings, access: Access, tasks: Tasks, clock: Callable[[], float]
-    ) -> None:
-        self._listings = listings
-        self._access = access
-        self._tasks = tasks
-        self._clock = clock
-        self._suspects: dict[tuple[str, str], bulk.Suspects] = {}
+    _listings: Listings
+    _access: Access
+    _tasks: Tasks
+    _clock: Callable[[], float]
+
+    def __post_init__(self) -> None:
+        self._suspects: LRUCache[tuple[str, str], bulk.Suspects] = LRUCache(_MOST_BUCKETS)
         self._bulk: list[_BulkListing] = []
 
     async def wait_for(self, url: AllowedUrl) -> None:
@@ -128,8 +125,6 @@ class BulkRevalidation:
                     await listing.moved.wait()
 
     def _consider(self, url: AllowedUrl) -> _BulkListing | None:
-        if len(self._suspects) >= _MOST_BUCKETS:
-            self._suspects.clear()
         suspects = self._suspects.setdefault(url[:2], bulk.Suspects())
         for key in suspects.note(url.key, self._clock()):
             prefix = url._replace(key=key)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from cacheproxy._daemon.counters import OriginCounters
@@ -19,20 +20,15 @@ class NoAnswerError(Exception):
     """Nobody finished in time."""
 
 
+@dataclass(eq=False)
 class Race(Generic[T]):
-    def __init__(
-        self,
-        attempt: Callable[[], Coroutine[Any, Any, T]],
-        discard: Callable[[T], None] | None,
-        hedging: Hedging,
-        counters: OriginCounters,
-        tasks: Tasks,
-    ) -> None:
-        self._attempt = attempt
-        self._discard = discard
-        self._hedging = hedging
-        self._counters = counters
-        self._tasks = tasks
+    _attempt: Callable[[], Coroutine[Any, Any, T]]
+    _discard: Callable[[T], None] | None
+    _hedging: Hedging
+    _counters: OriginCounters
+    _tasks: Tasks
+
+    def __post_init__(self) -> None:
         self._hedges: set[asyncio.Task[T]] = set()
         self._winner: asyncio.Task[T] | None = None
         self._first_is_running = True

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
-from cacheproxy._daemon.model import ListedObject, ListPage
+from cacheproxy._daemon.model import ListedObject, ListPage, folder_of
 from cacheproxy._protocol.errors import OriginRefusedError
 from cacheproxy._protocol.globs import Glob
 from cacheproxy._protocol.limits import MAX_KEY_BYTES
@@ -223,16 +223,12 @@ class _PrefixWalk:
     def _parent_of(self, sample: list[ListedObject]) -> str:
         """The folder whose subfolders a page runs through, or the parent of the one it stays in."""
         first, last = sample[0].key, sample[-1].key
-        folder = _folder_of(first)
+        folder = folder_of(first)
         while not last.startswith(folder):
-            folder = _folder_of(folder[:-1])
+            folder = folder_of(folder[:-1])
         if "/" not in first[len(folder) :] and "/" not in last[len(folder) :]:
-            folder = _folder_of(folder[:-1])
+            folder = folder_of(folder[:-1])
         return max(folder, self._prefix, key=len)
-
-
-def _folder_of(key: str) -> str:
-    return key[: key.rfind("/") + 1]
 
 
 def _stride(sample: list[ListedObject], parent: str) -> int:

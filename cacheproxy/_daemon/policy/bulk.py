@@ -5,6 +5,8 @@ A page checks a thousand objects and costs as much as 12.5 single requests.
 
 from collections import deque
 
+from cacheproxy._daemon.model import folder_of
+
 _RECHECKS_TO_SWEEP = 8
 _WITHIN_S = 30.0
 _CHECKS_A_PAGE_COSTS = 12.5
@@ -13,10 +15,6 @@ _PAGES_FOR_NO_READER = 8
 _REST_S = 300.0
 # After this many listings in vain, the whole bucket rests.
 _MOST_RESTING = 4
-
-
-def folder_of(key: str) -> str:
-    return key[: key.rfind("/") + 1]
 
 
 class Suspects:

@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
-from cacheproxy._daemon.access import Access, AllowedUrl, whole_buckets
+from cachetools import LRUCache
+
+from cacheproxy._daemon.access import Access, AllowedUrl
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.fill.listings import Listings
-from cacheproxy._daemon.model import Entry
-from cacheproxy._daemon.policy.bulk import folder_of
+from cacheproxy._daemon.model import Entry, folder_of
 from cacheproxy._daemon.prefetch.jobs import Jobs
 from cacheproxy._daemon.tasks import Tasks
 from cacheproxy._protocol.errors import CacheProxyError
@@ -22,26 +24,19 @@ _FORGET_AFTER_S = 900.0
 _POLL_S = 30.0
 
 
+@dataclass(eq=False)
 class AutoWarm:
-    def __init__(
-        self,
-        prefixes: tuple[str, ...],
-        jobs: Jobs,
-        listings: Listings,
-        cache: CacheIndex,
-        access: Access,
-        tasks: Tasks,
-        clock: Callable[[], float],
-    ) -> None:
-        self._prefixes = whole_buckets(prefixes)
-        self._jobs = jobs
-        self._listings = listings
-        self._cache = cache
-        self._access = access
-        self._tasks = tasks
-        self._clock = clock
+    _prefixes: tuple[str, ...]
+    _jobs: Jobs
+    _listings: Listings
+    _cache: CacheIndex
+    _access: Access
+    _tasks: Tasks
+    _clock: Callable[[], float]
+
+    def __post_init__(self) -> None:
         # Each folder's misses, and when the first came.
-        self._misses: dict[ObjectUrl, tuple[int, float]] = {}
+        self._misses: LRUCache[ObjectUrl, tuple[int, float]] = LRUCache(_MOST_FOLDERS)
         self._turns = asyncio.Semaphore(_FOLDERS_AT_ONCE)
 
     def note_miss(self, url: AllowedUrl) -> None:
@@ -55,8 +50,6 @@ class AutoWarm:
         count, first_at = self._misses.get(folder, (0, now))
         if now - first_at > _FORGET_AFTER_S:
             count, first_at = 0, now
-        if len(self._misses) >= _MOST_FOLDERS:
-            self._misses.clear()
         self._misses[folder] = (count + 1, first_at)
         if count + 1 == _MISSES_TO_WARM and self._access.may_read(str(folder)):
             self._tasks.spawn(self._warm(folder))

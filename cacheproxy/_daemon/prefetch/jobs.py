@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncIterable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import compress, count
 from operator import ne
 
@@ -38,23 +39,19 @@ _GIVES_WAY_S = 5.0
 _OVERTAKING_BLOCKS = 32
 
 
+@dataclass(eq=False)
 class Jobs:
-    def __init__(
-        self,
-        settings: ServiceSettings,
-        scheduler: Scheduler,
-        cache: CacheIndex,
-        clock: Callable[[], float],
-    ) -> None:
-        self.scheduler = scheduler
-        self._settings = settings
-        self._leases = scheduler.leases
-        self._cache = cache
-        self._clock = clock
+    _settings: ServiceSettings
+    scheduler: Scheduler
+    _cache: CacheIndex
+    _clock: Callable[[], float]
+
+    def __post_init__(self) -> None:
+        self._leases = self.scheduler.leases
         self._manifests: dict[str, Manifest] = {}
         self._by_plan: dict[Plan, Manifest] = {}
         self._awaited: list[Manifest] = []
-        scheduler.on_turn = self._after_turn
+        self.scheduler.on_turn = self._after_turn
 
     async def post(
         self,

@@ -55,28 +55,22 @@ def wanted_of(entry: Entry, size: int) -> tuple[range, int]:
     return (blocks_between(start, end), end - start) if start < end else (range(0), 0)
 
 
+@dataclass(eq=False)
 class Runner:
-    def __init__(
-        self,
-        cache: CacheIndex,
-        revalidator: Revalidator,
-        finder: Finder,
-        fetcher: Fetcher,
-        tasks: Tasks,
-        clock: Callable[[], float],
-    ) -> None:
+    _cache: CacheIndex
+    _revalidator: Revalidator
+    _finder: Finder
+    _fetcher: Fetcher
+    _tasks: Tasks
+    _clock: Callable[[], float]
+
+    def __post_init__(self) -> None:
         self.load = Load()
         # Only the buckets that have some.
         self.loads: dict[tuple[str, str], Load] = {}
         # Told how many more bytes were fetched than reserved, whenever a request ends.
         self.on_end: Callable[[int], None] = lambda unforeseen_bytes: None
-        self._cache = cache
-        self._revalidator = revalidator
-        self._finder = finder
-        self._fetcher = fetcher
-        self.workers = fetcher.workers
-        self._tasks = tasks
-        self._clock = clock
+        self.workers = self._fetcher.workers
 
     def pass_cached(self, manifest: Manifest, start: int, entries: list[Entry]) -> int:
         """Settle the first entries, as far as they need nothing of the origin. Gives how many."""

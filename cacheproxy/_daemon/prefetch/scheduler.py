@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Literal
 
@@ -43,45 +44,36 @@ _HORIZON = 2_000_000
 _READS_GATHER_S = 0.01
 
 
+@dataclass(eq=False)
 class Scheduler:
-    def __init__(
-        self,
-        runner: Runner,
-        cache: CacheIndex,
-        access: Access,
-        origins: Origins,
-        memory: MemoryBudget,
-        tasks: Tasks,
-        counters: Counters,
-        clock: Callable[[], float],
-        stores_with_tls: Iterable[str],
-    ) -> None:
-        self.runner = runner
+    runner: Runner
+    _cache: CacheIndex
+    _access: Access
+    _origins: Origins
+    _memory: MemoryBudget
+    _tasks: Tasks
+    _counters: Counters
+    _clock: Callable[[], float]
+    _stores_with_tls: list[str]
+
+    def __post_init__(self) -> None:
         # By name. Only ``Jobs`` adds and removes them.
         self.leases: dict[str, Lease] = {}
         # Called after each turn.
         self.on_turn: Callable[[], None] = lambda: None
-        self._cache = cache
-        self._access = access
-        self._origins = origins
-        self._memory = memory
-        self._tasks = tasks
-        self._counters = counters
-        self._clock = clock
         self._has_work = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._reads_seen = 0
         self._short_turns = 0
         self._lag_s = 0.0
-        self._stores_with_tls = frozenset(stores_with_tls)
         # Each job's lead and their sum, and each bucket's width, as found in this turn.
         self._leads: dict[Lease, int] = {}
         self._lead_bytes = 0
         self._most_in_flight: dict[tuple[str, str], int] = {}
-        bytes_per_s = origins.settings.prefetch_bytes_per_s
+        bytes_per_s = self._origins.settings.prefetch_bytes_per_s
         self._rate = None if bytes_per_s is None else ByteRate(bytes_per_s, time.monotonic())
-        runner.on_end = self._note_end
-        cache.on_loss = self.wake
+        self.runner.on_end = self._note_end
+        self._cache.on_loss = self.wake
 
     def wake(self) -> None:
         self._has_work.set()

@@ -1,6 +1,9 @@
 """The way in for readers: decide on a version, then open a read of it."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from cachetools import LRUCache
 
 from cacheproxy._daemon.access import Access, AllowedUrl
 from cacheproxy._daemon.blocks import Block, CachedObject, blocks_between
@@ -8,7 +11,7 @@ from cacheproxy._daemon.cache.blockstore import mark_unverified
 from cacheproxy._daemon.cache.index import Reservation
 from cacheproxy._daemon.counters import ReadResult
 from cacheproxy._daemon.fill.finder import Extent, Finder, Found
-from cacheproxy._daemon.model import Entry, ObjectInfo
+from cacheproxy._daemon.model import Entry, ObjectInfo, folder_of
 from cacheproxy._daemon.prefetch.autowarm import AutoWarm
 from cacheproxy._daemon.read.readahead import priority_of
 from cacheproxy._daemon.read.sources import Sources
@@ -26,25 +29,21 @@ _MOST_BYTES_TO_BRING_IN = 16 * 2**20
 Hit = tuple[ObjectInfo, memoryview, ReadResult]
 
 
+@dataclass(eq=False)
 class Reader:
-    def __init__(
-        self,
-        sources: Sources,
-        finder: Finder,
-        access: Access,
-        auto_warm: AutoWarm,
-    ) -> None:
-        self._sources = sources
-        self._cache = sources.cache
-        self._accounting = sources.accounting
-        self._revalidator = sources.revalidator
-        self._store = sources.store
-        self._finder = finder
-        self._access = access
-        self._origins = sources.fetcher.origins
-        self._auto_warm = auto_warm
-        # Where the last object that was opened was large, so the next is asked for by range.
-        self._large_folders: set[str] = set()
+    _sources: Sources
+    _finder: Finder
+    _access: Access
+    _auto_warm: AutoWarm
+
+    def __post_init__(self) -> None:
+        self._cache = self._sources.cache
+        self._accounting = self._sources.accounting
+        self._revalidator = self._sources.revalidator
+        self._store = self._sources.store
+        self._origins = self._sources.fetcher.origins
+        # By folder, of the last object that was opened. If so, the next is asked for by range.
+        self._is_large: LRUCache[str, bool] = LRUCache(_MOST_LARGE_FOLDERS)
 
     def now(self, text: str, job: str | None) -> Hit | None:
         """A small object, if it can be served without waiting for anything."""
@@ -137,7 +136,7 @@ class Reader:
             purpose.waiting.report()
             raise
         if (start, end) == _OPENING:
-            self._note_opened(text, cached.size)
+            self._is_large[folder_of(text)] = cached.size > BLOCK_BYTES
         read = Read(self._sources, url, cached, bounds, purpose, fetch)
         if read.result == "miss" and purpose.expected is None:
             self._auto_warm.note_miss(url)
@@ -163,16 +162,9 @@ class Reader:
         at_once = may_be_small and (start, end) == (0, None)
         # Any other range suggests a large object, of which no more than its blocks may be fetched.
         is_opening = (start, end) == _OPENING
-        may_be_all = may_be_small and is_opening and _folder_of(text) not in self._large_folders
+        may_be_all = may_be_small and is_opening and not self._is_large.get(folder_of(text))
         reservation = Reservation(priority_of(purpose.expected))
         return Extent(start // BLOCK_BYTES, at_once, reservation, may_be_all)
-
-    def _note_opened(self, text: str, size: int) -> None:
-        if len(self._large_folders) >= _MOST_LARGE_FOLDERS:
-            self._large_folders.clear()
-        (self._large_folders.add if size > BLOCK_BYTES else self._large_folders.discard)(
-            _folder_of(text)
-        )
 
     async def _find(
         self,
@@ -212,7 +204,3 @@ class Reader:
             return None
         self._accounting.counters.stale_reads += 1
         return cached
-
-
-def _folder_of(url: str) -> str:
-    return url.rpartition("/")[0]

@@ -61,7 +61,7 @@ class Volume:
         self._busy_since: float | None = None
         self._resting_until = 0.0
         self._is_failing = False
-        self._open_counts: Counter[int] = Counter()
+        self.open_counts: Counter[int] = Counter()
         self._deleted_while_open: dict[int, StoredFile] = {}
         # Microseconds, so that no start repeats the ids of an earlier one.
         self._sequence = time.time_ns() // 1000
@@ -85,10 +85,6 @@ class Volume:
     def has_deletions_pending(self) -> bool:
         return bool(self._deletions) or self._busy_since is not None
 
-    @property
-    def open_files(self) -> int:
-        return self._open_counts.total()
-
     def new_id(self) -> int:
         self._sequence += 1
         return self._sequence << 8 | self._sequence % self.space.shards
@@ -111,7 +107,7 @@ class Volume:
             raise
 
     def delete(self, file: StoredFile) -> None:
-        if file.file_id in self._open_counts:
+        if file.file_id in self.open_counts:
             self._deleted_while_open[file.file_id] = file
         else:
             self.space.give_back(file.url, file.length)
@@ -175,13 +171,13 @@ class Volume:
         except (BlockingIOError, PermissionError):
             opening = partial(self.files.open, file.file_id, wait=True)
             fd = await self._on_a_thread(opening, _close_unwanted)
-        self._open_counts[file.file_id] += 1
+        self.open_counts[file.file_id] += 1
         return fd
 
     def close(self, file_id: int, fd: int) -> None:
-        self._open_counts[file_id] -= 1
-        if not self._open_counts[file_id]:
-            del self._open_counts[file_id]
+        self.open_counts[file_id] -= 1
+        if not self.open_counts[file_id]:
+            del self.open_counts[file_id]
             if (file := self._deleted_while_open.pop(file_id, None)) is not None:
                 self.space.give_back(file.url, file.length)
                 # The last close of a deleted file frees its extents, which can wait for the disk.

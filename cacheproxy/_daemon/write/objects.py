@@ -4,6 +4,8 @@ import logging
 from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
 from functools import partial
 
+from cachetools import FIFOCache
+
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.base import OriginWriter, Part, Upload, WriteOptions, Written
 from cacheproxy._daemon.origin.refusals import condition_failed
@@ -22,8 +24,8 @@ class ObjectWriter:
     def __init__(self, writes: Writer, stat: Callable[..., Awaitable[ObjectInfo]]) -> None:
         self._writes = writes
         self._stat = stat
-        # When each open upload was last used. The least recent comes first.
-        self._used_at: dict[tuple[ObjectUrl, str], float] = {}
+        # When each open upload was last used.
+        self._used_at: FIFOCache[tuple[ObjectUrl, str], float] = FIFOCache(_MAX_WATCHED_UPLOADS)
 
     async def version_with(self, url: ObjectUrl, etag: str) -> str:
         """The version to make a write conditional on. GCS takes a generation, and no ETag."""
@@ -59,7 +61,7 @@ class ObjectWriter:
 
     async def start_upload(self, url: ObjectUrl, options: WriteOptions) -> Upload:
         upload = await self._writes.send(url, partial(self._writer(url).start_upload, url, options))
-        self._watch(url, upload.id)
+        self._used_at[url, upload.id] = self._writes.clock()
         return upload
 
     async def put_part(
@@ -79,7 +81,7 @@ class ObjectWriter:
                 part.size,
             )
             uploads.keep_part(url, upload_id, part.number, tag, spool)
-        self._watch(url, upload_id)
+        self._used_at[url, upload_id] = self._writes.clock()
         return tag
 
     async def finish_upload(
@@ -114,9 +116,3 @@ class ObjectWriter:
     def _writer(self, url: ObjectUrl) -> OriginWriter:
         self._writes.check(url)
         return self._writes.origins.by_store[url.store].writer
-
-    def _watch(self, url: ObjectUrl, upload_id: str) -> None:
-        self._used_at.pop((url, upload_id), None)
-        self._used_at[url, upload_id] = self._writes.clock()
-        if len(self._used_at) > _MAX_WATCHED_UPLOADS:
-            del self._used_at[next(iter(self._used_at))]

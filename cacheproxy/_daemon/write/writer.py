@@ -15,6 +15,7 @@ answer.
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -61,28 +62,21 @@ class Change:
         self.version, self.info = version, info
 
 
+@dataclass(eq=False)
 class Writer:
-    def __init__(
-        self,
-        cache: CacheIndex,
-        memory: MemoryBudget,
-        revalidator: Revalidator,
-        listings: Listings,
-        origins: Origins,
-        access: Access,
-        counters: Counters,
-        clock: Callable[[], float],
-    ) -> None:
-        self.origins = origins
-        self.clock = clock
+    _cache: CacheIndex
+    _memory: MemoryBudget
+    _revalidator: Revalidator
+    _listings: Listings
+    origins: Origins
+    _access: Access
+    _counters: Counters
+    clock: Callable[[], float]
+
+    def __post_init__(self) -> None:
         self.tasks = Tasks()
-        self._cache = cache
-        self._revalidator = revalidator
-        self._listings = listings
-        self._access = access
-        self._counters = counters
-        self._room = SpoolRoom(cache, memory)
-        self.uploads = Uploads(self._room, clock)
+        self._room = SpoolRoom(self._cache, self._memory)
+        self.uploads = Uploads(self._room, self.clock)
         self._cutting = asyncio.Semaphore(2)
         self._displaced_bytes = 0
 
