@@ -49,7 +49,3 @@ class BodyStream:
 
 
 RequestBody = bytes | BodyStream
-
-
-def size_of(body: RequestBody) -> int | None:
-    return body.size if isinstance(body, BodyStream) else len(body)

@@ -196,7 +196,8 @@ class S3Requests:
         await route.endpoint.get()
         if route.discovery is not None:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(route.discovery.wait(), _DISCOVERY_WAIT_S)
+                async with asyncio.timeout(_DISCOVERY_WAIT_S):
+                    await route.discovery.wait()
             route.discovery = None
         return route, None
 
