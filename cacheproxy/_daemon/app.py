@@ -4,19 +4,15 @@ import asyncio
 import logging
 import resource
 import socket
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
-from prometheus_client import CollectorRegistry
 
 from cacheproxy import __version__
-from cacheproxy._daemon.config.table import Settings
-from cacheproxy._daemon.config.values import Address
+from cacheproxy._daemon.config.table import SETTINGS, Settings
 from cacheproxy._daemon.counters import Counters
-from cacheproxy._daemon.metrics import register_metrics
 from cacheproxy._daemon.origin.identity import identity_of
 from cacheproxy._daemon.origin.registry import endpoint_of
 from cacheproxy._daemon.server.connections import Connections, connection_limit
@@ -32,28 +28,31 @@ from cacheproxy._daemon.server.signatures import check_bearer, check_signature
 from cacheproxy._daemon.service import CacheService
 from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._daemon.sockets import bind, url_of
+from cacheproxy._daemon.tasks import Tasks
 from cacheproxy._daemon.tls import Certificate
 from cacheproxy._protocol.urls import STORES
 
 log = logging.getLogger(__name__)
 
+# For the handlers of aborted connections to clean up.
+_HANDLER_EXIT_S = 5.0
+
 
 class Port(NamedTuple):
     # Its key among the addresses in the daemon's status.
     name: str
-    flag: str
-    address: Callable[[Settings], Address | Path | None]
+    setting: str
     front: Callable[[Context], Front]
     # None for a port that tells no secret, and so has neither token nor TLS.
     check_token: CheckToken | None
-    page: str | None = None
+    public: frozenset[str] = frozenset()
 
 
 PORTS = (
-    Port("http", "--listen", lambda s: s.listen, NativeFront, check_bearer, page="/"),
-    Port("s3", "--s3-listen", lambda s: s.s3_listen, S3Front, check_signature),
-    Port("gcs", "--gcs-listen", lambda s: s.gcs_listen, GcsFront, check_bearer),
-    Port("metrics", "--metrics-listen", lambda s: s.metrics_listen, MonitorFront, None),
+    Port("http", "listen", NativeFront, check_bearer, NativeFront.probes | {"/"}),
+    Port("s3", "s3-listen", S3Front, check_signature),
+    Port("gcs", "gcs-listen", GcsFront, check_bearer),
+    Port("metrics", "metrics-listen", MonitorFront, None, NativeFront.probes),
 )
 
 
@@ -65,16 +64,19 @@ async def serving(
     async with AsyncExitStack() as stack:
         # Ports come first: a busy one fails before the folder is touched, and clients that
         # connect while the service starts wait in the backlog.
+        addresses = {port: getattr(settings, SETTINGS[port.setting].field) for port in PORTS}
         sockets = {
-            port: stack.enter_context(bind(port.flag, address, settings.socket_mode))
-            for port in PORTS
-            if (address := port.address(settings)) is not None
+            port: stack.enter_context(bind(f"--{port.setting}", address, settings.socket_mode))
+            for port, address in addresses.items()
+            if address is not None
         }
+        tasks = Tasks()
+        stack.push_async_callback(tasks.close)
         tcp = {port: s for port, s in sockets.items() if s.family != socket.AF_UNIX}
         tls = {}
         if settings.tls_cert is not None:
             certificate = Certificate(settings.tls_cert, settings.tls_key)
-            await stack.enter_async_context(in_background(certificate.follow_renewals()))
+            tasks.spawn(certificate.follow_renewals())
             tls = {port: certificate.context for port in tcp if port.check_token}
 
         own_ports = tuple(bound.getsockname()[1] for bound in tcp.values())
@@ -90,21 +92,20 @@ async def serving(
             connections=connections,
             guards=Guards(connections, token=settings.token),
             history=History(service.counters),
-            registry=CollectorRegistry(),
             version=__version__,
             addresses={port.name: url_of(s, secure=port in tls) for port, s in sockets.items()},
             origin_access=await asyncio.to_thread(_origin_access, origin),
         )
-        register_metrics(context.registry, context)
-        await stack.enter_async_context(in_background(context.history.record()))
+        tasks.spawn(context.history.record())
 
-        listeners: list[Listener] = []
-        stack.push_async_callback(_close, listeners, connections)
+        accepting: dict[Listener, asyncio.Server] = {}
+        stack.push_async_callback(_close, accepting, connections)
         for port, bound in sockets.items():
-            front = port.front(context)
-            gate = _gate(port, settings, context.guards, front)
-            listeners.append(Listener(front, gate, connections))
-            await listeners[-1].start(bound.dup(), tls.get(port))
+            beyond_loopback = port in tcp and not addresses[port].is_loopback
+            hosts = Hosts(settings.allow_hosts, beyond_loopback=beyond_loopback)
+            gate = Gate(context.guards, hosts, port.check_token, port.public)
+            listener = Listener(port.front(context), gate, connections)
+            accepting[listener] = await listener.accept(bound.dup(), tls.get(port))
             bound.close()
         yield context
 
@@ -119,13 +120,13 @@ async def drain(context: Context, timeout_s: float) -> None:
         log.warning("cutting off %d answers after %g s", context.connections.busy, timeout_s)
 
 
-async def _close(listeners: list[Listener], connections: Connections) -> None:
-    for listener in listeners:
-        listener.stop_accepting()
+async def _close(accepting: dict[Listener, asyncio.Server], connections: Connections) -> None:
+    for server in accepting.values():
+        server.close()
     await asyncio.sleep(0)  # A connection is reported one turn after it is accepted.
     connections.abort_all()
-    for listener in listeners:
-        await listener.wait_closed()
+    for listener in accepting:
+        await listener.shutdown(_HANDLER_EXIT_S)
 
 
 def _origin_access(origin: OriginSettings) -> dict[str, dict[str, str]]:
@@ -133,23 +134,3 @@ def _origin_access(origin: OriginSettings) -> dict[str, dict[str, str]]:
         store: {"endpoint": endpoint_of(origin, store), "identity": identity_of(origin, store)}
         for store in STORES
     }
-
-
-def _gate(port: Port, settings: Settings, guards: Guards, front: Front) -> Gate:
-    address = port.address(settings)
-    beyond_loopback = isinstance(address, Address) and not address.is_loopback
-    hosts = Hosts(settings.allow_hosts, beyond_loopback=beyond_loopback)
-    return Gate(guards, hosts, port.check_token, probes=front.probes, page=port.page)
-
-
-@asynccontextmanager
-async def in_background(work: Coroutine[None, None, None]) -> AsyncIterator[None]:
-    """Run ``work`` until the context ends. Unlike a task group, this wraps no error."""
-    task = asyncio.create_task(work)
-    try:
-        yield
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
-        if not task.cancelled():
-            task.result()

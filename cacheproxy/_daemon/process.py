@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import uvloop
 
-from cacheproxy._daemon.app import drain, in_background, serving
+from cacheproxy._daemon.app import drain, serving
 from cacheproxy._daemon.collector import calm_the_collector
 from cacheproxy._daemon.config.table import Settings
 from cacheproxy._daemon.logs import log_to_stderr
@@ -38,7 +38,8 @@ async def _serve(settings: Settings) -> None:
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
 
     supervisor = Supervisor(os.environ)
-    async with in_background(supervisor.feed_watchdog()), serving(settings) as context:
+    watchdog = asyncio.create_task(supervisor.feed_watchdog())
+    async with serving(settings) as context:
         calm_the_collector()
         _announce(context, settings)
         supervisor.ready(f"listening on {context.addresses['http']}")
@@ -50,6 +51,7 @@ async def _serve(settings: Settings) -> None:
             await asyncio.wait([draining, impatience], return_when=asyncio.FIRST_COMPLETED)
             draining.cancel()
             impatience.cancel()
+    watchdog.cancel()
 
 
 def _announce(context: Context, settings: Settings) -> None:

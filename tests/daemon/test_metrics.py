@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from cacheproxy._daemon.metrics import METRICS
+from cacheproxy._daemon.server.native.metrics import readings
 from tests.support.programs import require_program
 
 PAGE = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text(encoding="utf-8")
@@ -64,8 +64,9 @@ def test_promtool_finds_nothing_and_no_label_holds_a_name(used):
     assert b"private" not in text
 
 
-def test_the_page_lists_every_metric_and_no_other():
+def test_the_page_lists_every_metric_and_no_other(daemon):
+    metrics = daemon.call(readings, daemon.context)
     rows = re.findall(r"^\| `(cacheproxy_\w+)` \| (\w+) \| (.*?) \| (.*) \|$", PAGE, re.MULTILINE)
-    assert rows == [(m.name, m.type, ", ".join(m.labels), m.help) for m in METRICS]
+    assert rows == [(m.name, m.type, ", ".join(m.labels), m.help) for m in metrics]
     named = {name.removesuffix("_sum") for name in re.findall(r"cacheproxy_\w+", PAGE)}
-    assert named == {metric.name for metric in METRICS}
+    assert named == {metric.name for metric in metrics}

@@ -56,18 +56,18 @@ def of_commands() -> Iterator[str]:
 async def of_daemon() -> list[str]:
     from cacheproxy._daemon.app import serving
     from cacheproxy._daemon.config.sources import add_flags, load_settings
-    from cacheproxy._daemon.metrics import METRICS
     from cacheproxy._daemon.server.native.front import NativeFront
+    from cacheproxy._daemon.server.native.metrics import readings
 
     add_flags(parser := argparse.ArgumentParser())
     with tempfile.TemporaryDirectory() as folder:
         flags = [f"--cache-dir={folder}", "--listen=127.0.0.1:0", "--anonymous", "--min-free=0"]
         flags += ["--s3-listen=off", "--gcs-listen=off"]
         async with serving(load_settings(parser.parse_args(flags), {})) as context:
-            routes = NativeFront(context).routes
+            routes, metrics = NativeFront(context).routes, readings(context)
     return [
         *(f"route {method} {path}" for path, methods in routes.items() for method in methods),
-        *(f"metric {it.name} {it.type} {' '.join(it.labels)}".rstrip() for it in METRICS),
+        *(f"metric {it.name} {it.type} {' '.join(it.labels)}".rstrip() for it in metrics),
     ]
 
 

@@ -14,6 +14,7 @@ from cacheproxy._protocol.sizes import BYTES_PER, show_size
 from cacheproxy._protocol.urls import parse_prefix
 
 _QUANTITY = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?|\.[0-9]{1,20}) *([a-z%]*)", re.ASCII)
+_COUNT = "0*[1-9][0-9]{0,11}"
 _SECONDS_PER = {"": 1, "ms": Fraction(1, 1000), "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
@@ -58,14 +59,13 @@ def _size(text: str) -> int:
     return int(_quantity(text, BYTES_PER, "write a size such as 420MB or 100GiB"))
 
 
-def _positive_size(text: str) -> int:
-    if not (size := _size(text)):
-        raise ValueError("write a size above zero, such as 420MB")
-    return size
+def _above_zero(parse: Callable[[str], float], what: str, example: str) -> Callable[[str], float]:
+    def checked(text: str) -> float:
+        if not (value := parse(text)):
+            raise ValueError(f"write {what} above zero, such as {example}")
+        return value
 
-
-def _rate(text: str) -> int:
-    return _positive_size(text.strip().removesuffix("/s"))
+    return checked
 
 
 def _cache_size(text: str) -> int | Share:
@@ -83,27 +83,23 @@ def _duration(text: str) -> float:
     return float(_quantity(text, _SECONDS_PER, "write a time such as 500ms, 60s, 15m or 2h"))
 
 
-def _positive_duration(text: str) -> float:
-    if not (seconds := _duration(text)):
-        raise ValueError("write a time above zero, such as 10s")
-    return seconds
-
-
 def _show_duration(seconds: float) -> str:
     return f"{seconds / 60:g}m" if seconds > 60 and not seconds % 60 else f"{seconds:g}s"
 
 
+def _matching(pattern: str, text: str, cure: str) -> str:
+    if not re.fullmatch(pattern, text := text.strip()):
+        raise ValueError(cure)
+    return text
+
+
 def _count(text: str) -> int:
-    if not re.fullmatch(r"0*[1-9][0-9]{0,11}", text.strip().replace("_", "")):
-        raise ValueError("write a whole number above zero")
-    return int(text.replace("_", ""))
+    return int(_matching(_COUNT, text.replace("_", ""), "write a whole number above zero"))
 
 
 def _count_or_zero(text: str) -> int:
-    try:
-        return 0 if text.strip() == "0" else _count(text)
-    except ValueError:
-        raise ValueError("write a whole number, or 0 for none") from None
+    cure = "write a whole number, or 0 for none"
+    return int(_matching(f"0|{_COUNT}", text.replace("_", ""), cure))
 
 
 def _switch(text: str) -> bool:
@@ -132,16 +128,13 @@ def _address_or_off(text: str) -> Address | Path | None:
 
 
 def _mode(text: str) -> int:
-    if not re.fullmatch(r"(0o?)?[67][0-7]{2}", text.strip()):
-        raise ValueError('write a file mode such as 600 or 660, and in a TOML file "660"')
-    return int(text, 8)
+    cure = 'write a file mode such as 600 or 660, and in a TOML file "660"'
+    return int(_matching("(0o?)?[67][0-7]{2}", text, cure), 8)
 
 
 def _host(text: str) -> str:
-    name = text.strip().lower().removesuffix(".")
-    if not re.fullmatch(r"(\*\.)?[a-z0-9_][a-z0-9_.-]*", name):
-        raise ValueError("write a name such as cache.example.com or *.example.com, with no port")
-    return name
+    cure = "write a name such as cache.example.com or *.example.com, with no port"
+    return _matching(r"(\*\.)?[a-z0-9_][a-z0-9_.-]*", text.lower(), cure).removesuffix(".")
 
 
 def _endpoint(text: str) -> str:
@@ -165,9 +158,7 @@ def _prefix(text: str) -> str:
 
 
 def _name(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9:._-]{0,99}", text.strip()):
-        raise ValueError("use letters, digits and '-'")
-    return text.strip()
+    return _matching("[A-Za-z0-9][A-Za-z0-9:._-]{0,99}", text, "use letters, digits and '-'")
 
 
 def _path(text: str) -> Path:
@@ -197,30 +188,24 @@ def read_text(path: Path) -> str:
 
 
 def read_token(path: Path) -> str:
-    token = read_text(path).strip()
-    if not re.fullmatch(rf"[!-~]{{{_MIN_TOKEN_CHARS},1024}}", token):
-        raise ValueError(
-            f"it must hold one word of at least {_MIN_TOKEN_CHARS} ASCII characters: "
-            "make one with `openssl rand -hex 32`"
-        )
-    return token
+    cure = (
+        f"it must hold one word of at least {_MIN_TOKEN_CHARS} ASCII characters: "
+        "make one with `openssl rand -hex 32`"
+    )
+    return _matching(f"[!-~]{{{_MIN_TOKEN_CHARS},1024}}", read_text(path), cure)
 
 
 def choice(*words: str) -> Kind:
-    def parse(text: str) -> str:
-        if text.strip().lower() not in words:
-            raise ValueError(f"use one of {', '.join(words)}")
-        return text.strip().lower()
-
-    return Kind("{" + ",".join(words) + "}", parse)
+    pattern, cure = "|".join(words), f"use one of {', '.join(words)}"
+    return Kind("{" + ",".join(words) + "}", lambda text: _matching(pattern, text.lower(), cure))
 
 
 SIZE = Kind("SIZE", _size, show_size)
-POSITIVE_SIZE = Kind("SIZE", _positive_size, show_size)
+POSITIVE_SIZE = Kind("SIZE", _above_zero(_size, "a size", "420MB"), show_size)
 CACHE_SIZE = Kind("SIZE", _cache_size)
-RATE = Kind("RATE", _rate)
+RATE = Kind("RATE", lambda text: POSITIVE_SIZE.parse(text.strip().removesuffix("/s")))
 DURATION = Kind("TIME", _duration, _show_duration)
-POSITIVE_DURATION = Kind("TIME", _positive_duration, _show_duration)
+POSITIVE_DURATION = Kind("TIME", _above_zero(_duration, "a time", "10s"), _show_duration)
 COUNT = Kind("N", _count)
 COUNT_OR_ZERO = Kind("N", _count_or_zero)
 SWITCH = Kind("", _switch, lambda on: "on" if on else "off")

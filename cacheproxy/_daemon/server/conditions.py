@@ -11,6 +11,7 @@ from multidict import CIMultiDictProxy
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.server.statuses import NotModifiedError
 from cacheproxy._protocol.errors import PreconditionFailedError
+from cacheproxy._protocol.ranges import ByteRange
 from cacheproxy._protocol.urls import shown
 
 # S3 takes a tag without its quotes too, and its clients count on that.
@@ -66,6 +67,10 @@ class Conditions(NamedTuple):
         if self.if_range == info.etag:
             return not self.if_range.startswith("W/")
         return bool(info.modified_at) and _seconds(self.if_range) == int(info.modified_at)
+
+    def part(self, byte_range: ByteRange | None, info: ObjectInfo) -> tuple[int, int] | None:
+        """The start and end of what to send, or None for the whole."""
+        return byte_range.within(info.size) if byte_range and self.allow_range(info) else None
 
 
 def _lists(header: str, etag: str, *, strong: bool) -> bool:

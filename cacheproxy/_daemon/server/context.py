@@ -3,8 +3,6 @@
 import secrets
 from dataclasses import dataclass, field
 
-from prometheus_client import CollectorRegistry
-
 from cacheproxy._daemon.server.bodies import BodyBudget
 from cacheproxy._daemon.server.connections import Connections
 from cacheproxy._daemon.server.guards import Guards
@@ -18,7 +16,6 @@ class Context:
     connections: Connections
     guards: Guards
     history: History
-    registry: CollectorRegistry
     version: str
     # The URL of each front, by its name.
     addresses: dict[str, str]

@@ -3,6 +3,7 @@ service's decision."""
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal
 
 from aiohttp import hdrs, web
@@ -35,73 +36,58 @@ class Guards:
             raise DaemonUnavailableError("the daemon is stopping: try again once it has restarted")
 
 
+@dataclass(slots=True)
 class Gate:
     """The guards of one port. A cached read passes here, so the usual case is a few look-ups."""
 
-    def __init__(
-        self,
-        guards: Guards,
-        hosts: Hosts,
-        check_token: CheckToken | None,
-        *,
-        probes: frozenset[str],
-        page: str | None,
-    ) -> None:
-        """``probes`` tell only of health, and ``page`` holds no data, so they need no token."""
-        self._guards = guards
-        self._hosts = hosts
-        self._token = guards.token
-        self._check_token = check_token
-        self._page = page
-        self._public = probes if page is None else probes | {page}
-        self._last_host: str | None = None
+    guards: Guards
+    hosts: Hosts
+    check_token: CheckToken | None
+    # These paths tell only of health, or hold no data. They need no token, and answer while the
+    # daemon stops.
+    public: frozenset[str]
+    _last_host: str | None = None
 
     def check(self, request: web.BaseRequest) -> None:
         """Raise the refusal, if any."""
         headers = request.headers
         # Only a browser can be misled, and a browser always sends a Host.
         if (host := headers.get(hdrs.HOST)) != self._last_host and host is not None:
-            self._check_host(request, host)
+            if host not in self.hosts:
+                refusal = AccessDeniedError(
+                    f"this daemon does not answer to the host {shown(host, 80)}: use localhost or "
+                    "the address that it listens on, or start it with --allow-host NAME"
+                )
+                raise self._noted("host", request, refusal)
+            self._last_host = host
         if FETCH_SITE in headers or hdrs.ORIGIN in headers or hdrs.REFERER in headers:
             self._check_site(request)
-        if request.raw_path in self._public:
+        if request.raw_path in self.public:
             return
-        if self._token is not None and self._check_token is not None:
+        if self.guards.token is not None and self.check_token is not None:
             try:
-                self._check_token(request, self._token)
+                self.check_token(request, self.guards.token)
             except UnauthenticatedError as error:
-                self._note("token", request, error)
-                raise
+                raise self._noted("token", request, error) from None
         if headers.get(hdrs.USER_AGENT) == USER_AGENT:
             raise LoopError(
                 "the daemon's origin leads back to the daemon: point --s3-endpoint and "
                 "--gcs-endpoint at the real store"
             )
-        self._guards.check_serving()
-        self._guards.connections.check_room()
-
-    def _check_host(self, request: web.BaseRequest, host: str) -> None:
-        if host not in self._hosts:
-            error = AccessDeniedError(
-                f"this daemon does not answer to the host {shown(host, 80)}: use localhost or "
-                "the address that it listens on, or start it with --allow-host NAME"
-            )
-            self._note("host", request, error)
-            raise error
-        self._last_host = host
+        self.guards.check_serving()
+        self.guards.connections.check_room()
 
     def _check_site(self, request: web.BaseRequest) -> None:
-        if request.raw_path == self._page and follows_a_link(request.headers):
-            return
-        if from_another_site(request.headers):
-            error = AccessDeniedError(
+        headers, is_page = request.headers, request.raw_path == "/" and "/" in self.public
+        if from_another_site(headers) and not (is_page and follows_a_link(headers)):
+            refusal = AccessDeniedError(
                 "a page on another site made this request, and the daemon serves none: "
                 "use a client, or type the address into the browser"
             )
-            self._note("cross_site", request, error)
-            raise error
+            raise self._noted("cross_site", request, refusal)
 
-    def _note(self, guard: Guard, request: web.BaseRequest, error: AccessDeniedError) -> None:
-        self._guards.refusals[guard] += 1
+    def _noted(self, guard: Guard, request: web.BaseRequest, error: Exception) -> Exception:
+        self.guards.refusals[guard] += 1
         peer = request.remote or "a Unix socket"
         log.warning("refused a request from %s: %s", peer, error, extra={"guard": guard})
+        return error

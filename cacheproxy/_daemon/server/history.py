@@ -3,27 +3,12 @@
 import asyncio
 import time
 from collections import deque
-from typing import NamedTuple
 
-from cacheproxy._daemon.counters import Counters
+from cacheproxy._daemon.counters import READ_RESULTS, Counters
+from cacheproxy._protocol.urls import STORES
 
 STEP_S = 2.0
 KEPT_S = 15 * 60
-
-
-class Sample(NamedTuple):
-    """Totals since the start."""
-
-    uptime_s: float
-    hit: int
-    prefetched: int
-    waited: int
-    miss: int
-    read_bytes: int
-    fetched_bytes: int
-    waited_s: float
-    s3_errors: int
-    gs_errors: int
 
 
 class History:
@@ -37,22 +22,19 @@ class History:
             await asyncio.sleep(STEP_S)
             self.samples.append(self.now())
 
-    def now(self) -> Sample:
+    def now(self) -> dict[str, float]:
+        """Totals since the start."""
         counters, now = self._counters, time.monotonic()
         reads, origins = counters.reads, counters.origins
         # An absent object is an answer, and no sign of a sick origin.
         errors = {
             s: sum(o.errors.values()) - o.errors.get("not_found", 0) for s, o in origins.items()
         }
-        return Sample(
-            uptime_s=round(now - self._started_at, 3),
-            hit=reads["hit"],
-            prefetched=reads["prefetched"],
-            waited=reads["waited"],
-            miss=reads["miss"],
-            read_bytes=sum(counters.read_bytes.values()),
-            fetched_bytes=sum(origin.fetched_bytes for origin in origins.values()),
-            waited_s=round(counters.blocked.total_s(now), 3),
-            s3_errors=errors.get("s3", 0),
-            gs_errors=errors.get("gs", 0),
-        )
+        return {
+            "uptime_s": round(now - self._started_at, 3),
+            **{result: reads[result] for result in READ_RESULTS},
+            "read_bytes": sum(counters.read_bytes.values()),
+            "fetched_bytes": sum(origin.fetched_bytes for origin in origins.values()),
+            "waited_s": round(counters.blocked.total_s(now), 3),
+            **{f"{store}_errors": errors.get(store, 0) for store in STORES},
+        }

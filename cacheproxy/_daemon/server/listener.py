@@ -27,16 +27,12 @@ log = logging.getLogger(__name__)
 
 # The kernel lowers it to net.core.somaxconn. A loader's workers all connect at once.
 BACKLOG = 65_535
-_HANDLER_EXIT_S = 5.0
 # A connection joins the budget only after its handshake.
 _HANDSHAKE_S = 10.0
 
 
 class Front(Protocol):
     """One protocol."""
-
-    # The paths that need no token, and answer while the daemon stops.
-    probes: frozenset[str]
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse: ...
 
@@ -49,27 +45,15 @@ class Listener(web.Server):
         self.front = front
         self.budget = connections
         self._gate = gate
-        self._accepting: asyncio.Server | None = None
 
     def __call__(self) -> web.RequestHandler:
         return Connection(self)
 
-    async def start(self, bound: socket.socket, tls: ssl.SSLContext | None) -> None:
-        self._accepting = await asyncio.get_running_loop().create_server(
-            self,
-            sock=bound,
-            backlog=BACKLOG,
-            ssl=tls,
-            ssl_handshake_timeout=_HANDSHAKE_S if tls else None,
+    async def accept(self, bound: socket.socket, tls: ssl.SSLContext | None) -> asyncio.Server:
+        handshake_s = _HANDSHAKE_S if tls else None
+        return await asyncio.get_running_loop().create_server(
+            self, sock=bound, backlog=BACKLOG, ssl=tls, ssl_handshake_timeout=handshake_s
         )
-
-    def stop_accepting(self) -> None:
-        if self._accepting is not None:
-            self._accepting.close()
-
-    async def wait_closed(self) -> None:
-        """Wait for the handlers of aborted connections to clean up."""
-        await self.shutdown(_HANDLER_EXIT_S)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         transport = request.transport

@@ -1,6 +1,7 @@
 """GET and HEAD of one object, with ranges and conditions, for every front."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from aiohttp import hdrs, web
 from multidict import CIMultiDictProxy, istr
@@ -36,6 +37,14 @@ _NOT_PLAIN: tuple[istr, ...] = (
 )
 
 
+class _Asked(NamedTuple):
+    request: web.BaseRequest
+    url: ObjectUrl
+    job: str | None
+    conditions: Conditions
+    byte_range: ByteRange | None
+
+
 class Objects:
     def __init__(self, service: CacheService, describe: Describe) -> None:
         self._service = service
@@ -68,22 +77,15 @@ class Objects:
         return f"{version_lines(info)}{self._describe(info, False)}X-Cache: {result}\r\n"
 
     async def answer(
-        self,
-        request: web.BaseRequest,
-        url: ObjectUrl,
-        job: str | None,
-        *,
-        check: Check | None = None,
+        self, request: web.BaseRequest, url: ObjectUrl, job: str | None, check: Check | None = None
     ) -> web.StreamResponse:
-        conditions = Conditions.of(request.headers, check)
         byte_range = parse_range(request.headers.get(hdrs.RANGE, ""))
-        fresh = wants_recheck(request.headers)
-        restarts = RESTARTS
+        asked = _Asked(request, url, job, Conditions.of(request.headers, check), byte_range)
+        serve = self._head if request.method == "HEAD" else self._get
+        fresh, restarts = wants_recheck(request.headers), RESTARTS
         while True:
             try:
-                if request.method == "HEAD":
-                    return await self._head(request, url, conditions, byte_range, fresh)
-                return await self._get(request, url, conditions, byte_range, fresh, job)
+                return await serve(asked, fresh)
             except NotModifiedError as same:
                 lines = version_lines(same.info) + self._describe(same.info, True)
                 return await Reply(request, 304, lines, 0).finish()
@@ -97,15 +99,8 @@ class Objects:
                     raise
                 restarts -= 1
 
-    async def _get(
-        self,
-        request: web.BaseRequest,
-        url: ObjectUrl,
-        conditions: Conditions,
-        byte_range: ByteRange | None,
-        fresh: bool,
-        job: str | None,
-    ) -> web.StreamResponse:
+    async def _get(self, asked: _Asked, fresh: bool) -> web.StreamResponse:
+        request, url, job, conditions, byte_range = asked
         try:
             read = await self._service.open(url, byte_range, fresh=fresh, job=job)
         except RangeNotSatisfiableError:
@@ -127,16 +122,10 @@ class Objects:
                     with self.reply(request, info, part, f"X-Cache: {read.result}\r\n") as reply:
                         await reply.add_rest(read, first)
                         return await reply.finish()
-        return await self._get(request, url, conditions, None, False, job)
+        return await self._get(asked._replace(byte_range=None), False)
 
-    async def _head(
-        self,
-        request: web.BaseRequest,
-        url: ObjectUrl,
-        conditions: Conditions,
-        byte_range: ByteRange | None,
-        fresh: bool,
-    ) -> web.StreamResponse:
+    async def _head(self, asked: _Asked, fresh: bool) -> web.StreamResponse:
+        request, url, _, conditions, byte_range = asked
         info = await self._service.stat(url, fresh=fresh)
         if not fresh and byte_range is not None and (byte_range.start or 0) >= info.size:
             info = await self._service.stat(url, fresh=True)  # It may have grown.
@@ -144,10 +133,7 @@ class Objects:
             # A listing shows no encoding, and S3's shows no metadata either.
             info = await self._service.stat(url, complete=True)
         conditions.check(info)
-        part = None
-        if byte_range is not None and conditions.allow_range(info):
-            part = byte_range.within(info.size)
-        return await self.reply(request, info, part, "").finish()
+        return await self.reply(request, info, conditions.part(byte_range, info), "").finish()
 
     def reply(
         self, request: web.BaseRequest, info: ObjectInfo, part: tuple[int, int] | None, lines: str

@@ -57,17 +57,6 @@ class Reply:
     was written; otherwise the connection is aborted, so that a short body never looks whole.
     """
 
-    __slots__ = (
-        "_chunked",
-        "_connection",
-        "_head",
-        "_on_long_pause",
-        "_pending",
-        "_pending_bytes",
-        "_request",
-        "_reusable",
-    )
-
     def __init__(
         self,
         request: web.BaseRequest,

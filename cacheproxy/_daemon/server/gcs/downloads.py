@@ -64,19 +64,17 @@ async def _live(request: GcsRequest, wanted: Wanted, objects: Objects) -> web.St
     except _ZippedError:
         # A download does not tell whether the object's Cache-Control forbids unzipping.
         info = await service.stat(url, complete=True)
-    if not _needs_unzipping(info):
-        return await objects.answer(http, url, None, check=check)
-    conditions = Conditions.of(http.headers, wanted.check)
-    conditions.check(info)
-    if http.method == "HEAD":
-        return await _unzipped_reply(http, info, "").finish()
-    with await service.open(url) as read:
-        conditions.check(read.info)
-        lines, source = f"X-Cache: {read.result}\r\n", partial(_next_cached, read)
-        if _needs_unzipping(read.info):
-            return await _send(_unzipped_reply(http, read.info, lines), _unzipped(source))
-        # It was replaced just now.
-        return await _send(objects.reply(http, read.info, None, lines), _stored(source))
+    if _needs_unzipping(info):
+        conditions = Conditions.of(http.headers, wanted.check)
+        conditions.check(info)
+        if http.method == "HEAD":
+            return await _unzipped_reply(http, info, "").finish()
+        with await service.open(url) as read:
+            conditions.check(read.info)
+            if _needs_unzipping(read.info):  # Unless it was replaced just now.
+                reply = _unzipped_reply(http, read.info, f"X-Cache: {read.result}\r\n")
+                return await _send(reply, partial(_next_cached, read), unzip=True)
+    return await objects.answer(http, url, None, check=check)
 
 
 async def _uncached(request: GcsRequest, wanted: Wanted, objects: Objects) -> web.StreamResponse:
@@ -87,17 +85,14 @@ async def _uncached(request: GcsRequest, wanted: Wanted, objects: Objects) -> we
     conditions = Conditions.of(http.headers, wanted.check)
     conditions.check(info)
     unzip = _needs_unzipping(info) and not _accepts_gzip(http)
-    byte_range, part = parse_range(http.headers.get(hdrs.RANGE, "")), None
-    if byte_range is not None and not unzip and conditions.allow_range(info):
-        part = byte_range.within(info.size)
+    part = None if unzip else conditions.part(parse_range(http.headers.get(hdrs.RANGE, "")), info)
     reply = _unzipped_reply(http, info, lines) if unzip else objects.reply(http, info, part, lines)
     if http.method == "HEAD":
         return await reply.finish()
     start, end = part or (0, None)
     get = partial(origin.get, url.bucket, url.key, start=start, end=end, version=info.version)
     with closing(await service.forward_download(url, lambda _: get())) as body:
-        source = partial(service.forward_piece, body.read)
-        return await _send(reply, _unzipped(source) if unzip else _stored(source))
+        return await _send(reply, partial(service.forward_piece, body.read), unzip=unzip)
 
 
 def _accepts_gzip(http: web.BaseRequest) -> bool:
@@ -116,9 +111,9 @@ def _unzipped_reply(http: web.BaseRequest, info: ObjectInfo, lines: str) -> Repl
     return Reply(http, 200, own + download_lines(info, False, unzipped=True) + lines, None)
 
 
-async def _send(reply: Reply, pieces: AsyncGenerator[Bytes]) -> web.StreamResponse:
+async def _send(reply: Reply, source: Source, *, unzip: bool) -> web.StreamResponse:
     with reply:
-        async with aclosing(pieces):
+        async with aclosing(_unzipped(source) if unzip else _stored(source)) as pieces:
             async for piece in pieces:
                 reply.add(piece)
                 if reply.full:

@@ -28,8 +28,6 @@ _TARGET = "/b/<bucket>/o/<key>"
 
 
 class GcsFront:
-    probes: frozenset[str] = frozenset()
-
     def __init__(self, context: Context) -> None:
         self._context = context
         self._sessions = Sessions()

@@ -11,12 +11,12 @@ from aiohttp import web
 
 from cacheproxy._daemon.blocks import blocks_between
 from cacheproxy._daemon.read.stream import Read
-from cacheproxy._daemon.server.bodies import Body, BodyBudget
+from cacheproxy._daemon.server.bodies import Body
+from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.native.documents import Document, Emptied, Fields, RangedEntry
-from cacheproxy._daemon.server.native.requests import checked_job
+from cacheproxy._daemon.server.native.requests import checked_job, reply_lines
 from cacheproxy._daemon.server.objects import RESTARTS
 from cacheproxy._daemon.server.reply import Reply, next_piece
-from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol import frames
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import (
@@ -34,6 +34,7 @@ _WINDOW_OBJECTS = 256
 # Of the memory for fills. It is more than all, since what is on the disk already takes none.
 _WINDOW_SHARE = 4 / 3
 _MIN_WINDOW_OBJECTS = 4
+_MAX_OPENS_AHEAD = 2048
 # Tiny objects never fill a write, and would keep the event loop to themselves.
 _OBJECTS_PER_TURN = 32
 
@@ -45,17 +46,14 @@ class _Options(Fields):
 
 
 class Batches:
-    def __init__(
-        self, service: CacheService, budget: BodyBudget, lines: str, *, max_ahead: int
-    ) -> None:
-        """``max_ahead`` bounds the reads that all batches together hold open ahead of need."""
-        self.service = service
-        self.spare_opens = max_ahead
-        self._budget = budget
-        self._lines = f"{lines}Content-Type: {frames.CONTENT_TYPE}\r\n"
+    def __init__(self, context: Context) -> None:
+        self.service = context.service
+        # How many more reads all batches together may hold open ahead of need.
+        self.spare_opens = min(_MAX_OPENS_AHEAD, 2 * context.connections.limit)
+        self._lines = f"{reply_lines(context)}Content-Type: {frames.CONTENT_TYPE}\r\n"
 
-    async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        window = _Window(self, *await self._read_request(request))
+    async def answer(self, context: Context, request: web.BaseRequest) -> web.StreamResponse:
+        window = _Window(self, *await _read_request(context, request))
         try:
             with Reply(request, 200, self._lines, None, on_long_pause=window.release) as reply:
                 await self._send(request, reply, window)
@@ -83,22 +81,6 @@ class Batches:
             if reply.full or reply.is_held_up or index - turn_began_at >= _OBJECTS_PER_TURN:
                 turn_began_at = index
                 await reply.flush()
-
-    async def _read_request(
-        self, request: web.BaseRequest
-    ) -> tuple[list[str | RangedEntry], _Options]:
-        cure = "split the batch"
-        document = Document(_Options)
-        entries: list[str | RangedEntry] = []
-        with Body(request, self._budget, MAX_BATCH_REQUEST_BYTES, cure) as body:
-            async for data in body:
-                if run := document.feed(data):
-                    entries += run.items
-                if len(entries) > MAX_BATCH_URLS:
-                    raise LimitExceededError(f"a batch has at most {MAX_BATCH_URLS:,} URLs: {cure}")
-        options = document.finish()
-        checked_job(options.job)
-        return entries, options
 
 
 class _Window:
@@ -190,6 +172,23 @@ class _Window:
         self._abandoned.discard(task)
         if not task.cancelled() and task.exception() is None:
             task.result().close()
+
+
+async def _read_request(
+    context: Context, request: web.BaseRequest
+) -> tuple[list[str | RangedEntry], _Options]:
+    cure = "split the batch"
+    document = Document(_Options)
+    entries: list[str | RangedEntry] = []
+    with Body(request, context.bodies, MAX_BATCH_REQUEST_BYTES, cure) as body:
+        async for data in body:
+            if run := document.feed(data):
+                entries += run.items
+            if len(entries) > MAX_BATCH_URLS:
+                raise LimitExceededError(f"a batch has at most {MAX_BATCH_URLS:,} URLs: {cure}")
+    options = document.finish()
+    checked_job(options.job)
+    return entries, options
 
 
 async def _add_frame(request: web.BaseRequest, reply: Reply, window: _Window, index: int) -> None:

@@ -70,6 +70,8 @@ class Fields(Struct, forbid_unknown_fields=True):
     """A JSON request, which is refused with its cause and an example."""
 
     example: ClassVar[str] = '{"urls": ["s3://bucket/key"]}'
+    # For a body that is too long.
+    cure: ClassVar[str] = "send only the route's own fields"
 
     @classmethod
     def decode(cls, text: bytes) -> Self:

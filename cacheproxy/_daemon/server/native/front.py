@@ -4,46 +4,40 @@ import re
 from collections.abc import Awaitable, Callable
 from functools import lru_cache, partial
 
-import msgspec
 from aiohttp import web
 from multidict import istr
-from prometheus_client.exposition import choose_encoder
 
 from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.server import statuses
 from cacheproxy._daemon.server.context import Context
-from cacheproxy._daemon.server.headers import CONTENT_HEADERS, INERT_LINES, header_lines
+from cacheproxy._daemon.server.headers import CONTENT_HEADERS, header_lines
 from cacheproxy._daemon.server.listener import connection_of
+from cacheproxy._daemon.server.native import manifests, status, writes
 from cacheproxy._daemon.server.native.batch import Batches
 from cacheproxy._daemon.server.native.documents import Fields
 from cacheproxy._daemon.server.native.listing import answer_listing
 from cacheproxy._daemon.server.native.locate import Locator
-from cacheproxy._daemon.server.native.manifests import Manifests
-from cacheproxy._daemon.server.native.page import page_routes
-from cacheproxy._daemon.server.native.requests import Query, checked_job, read_fields
-from cacheproxy._daemon.server.native.status import daemon_status
-from cacheproxy._daemon.server.native.writes import NativeWrites
-from cacheproxy._daemon.server.objects import Objects
-from cacheproxy._daemon.server.reply import Reply
-from cacheproxy._daemon.server.statuses import (
-    MethodNotAllowedError,
-    NoSuchRouteError,
-    error_headers,
-    status_of,
+from cacheproxy._daemon.server.native.page import page
+from cacheproxy._daemon.server.native.requests import (
+    INSTANCE,
+    checked_job,
+    json_response,
+    read_fields,
+    reply_lines,
 )
+from cacheproxy._daemon.server.objects import Objects
 from cacheproxy._protocol.errors import CacheProxyError, error_to_json
 from cacheproxy._protocol.urls import STORES, parse_prefix, parse_url, percent_decode, shown
 
-# A handler gets the request and the decoded parts of its path. What it returns is sent as JSON,
-# unless it is a response.
+# A handler gets the context, the request and the decoded parts of its path. What it returns is sent
+# as JSON, unless it is a response.
 Handler = Callable[..., Awaitable[object]]
 
-_INSTANCE = "X-Cacheproxy-Instance"
 _JOB = istr("X-Cacheproxy-Job")
 _OBJECT_PATHS = tuple(f"/{store}/" for store in STORES)
 _WRITE_METHODS = ("PUT", "DELETE")
 _OBJECT_METHODS = ("GET", "HEAD", *_WRITE_METHODS)
 _USER_METADATA = ("x-amz-meta-", "x-goog-meta-")
-_MAX_OPENS_AHEAD = 2048
 
 
 class _Eviction(Fields):
@@ -56,37 +50,39 @@ class NativeFront:
     probes = frozenset({"/healthz", "/readyz"})
 
     def __init__(self, context: Context) -> None:
-        service = context.service
         self._context = context
-        self._lines = header_lines([(_INSTANCE, context.instance)])
-        self._stream_lines = self._lines + INERT_LINES
-        self._objects = Objects(service, self._describe)
-        max_ahead = min(_MAX_OPENS_AHEAD, 2 * context.connections.limit)
-        batches = Batches(service, context.bodies, self._stream_lines, max_ahead=max_ahead)
-        locator = Locator(service, context.bodies, self._stream_lines)
-        manifests = self._manifests = Manifests(service.jobs, context.bodies)
-        self._writes = NativeWrites(context)
+        self._lines = header_lines([(INSTANCE, context.instance)])
+        self._objects = Objects(context.service, self._describe)
+        locator = Locator(context.service, context.bodies, reply_lines(context))
         self.routes: dict[str, dict[str, Handler]] = {
-            "/v1/read": {"POST": batches.answer},
-            "/v1/locate": {"POST": locator.answer},
-            "/v1/locate/blocks": {"POST": locator.answer_for_blocks},
-            "/v1/list": {"GET": self._list},
-            "/v1/manifests": {"POST": self._post_manifest},
+            "/v1/read": {"POST": Batches(context).answer},
+            "/v1/locate": {"POST": lambda _, request: locator.answer(request)},
+            "/v1/locate/blocks": {"POST": lambda _, request: locator.answer_for_blocks(request)},
+            "/v1/list": {"GET": answer_listing},
+            "/v1/manifests": {"POST": manifests.post},
             "/v1/manifests/<id>": {
                 "GET": manifests.get,
                 "PATCH": manifests.change,
                 "DELETE": manifests.cancel,
             },
             "/v1/manifests/<id>/urls": {"POST": manifests.extend},
-            "/v1/jobs/<name>": {"POST": self._hold_job, "DELETE": self._close_job},
-            "/v1/expected": {"GET": self._expected},
-            "/v1/evict": {"POST": self._evict},
-            **self._writes.routes,
-            **page_routes(context),
-            "/v1/status": {"GET": self._status, "HEAD": self._status},
-            "/metrics": {"GET": self._metrics, "HEAD": self._metrics},
-            "/healthz": {"GET": self._alive, "HEAD": self._alive},
-            "/readyz": {"GET": self._ready, "HEAD": self._ready},
+            "/v1/jobs/<name>": {"POST": manifests.hold_job, "DELETE": manifests.close_job},
+            "/v1/expected": {"GET": manifests.expected},
+            "/v1/evict": {"POST": _evict},
+            "/v1/checksums": {"GET": writes.checksums},
+            "/v1/writable": {"GET": writes.check},
+            "/v1/uploads": {"POST": writes.start_upload},
+            "/v1/uploads/<id>": {
+                "PUT": writes.put_part,
+                "POST": writes.finish_upload,
+                "DELETE": writes.abort_upload,
+            },
+            "/": {"GET": page, "HEAD": page},
+            "/v1/history": {"GET": status.history},
+            "/v1/status": {"GET": status.status, "HEAD": status.status},
+            "/metrics": {"GET": status.metrics, "HEAD": status.metrics},
+            "/healthz": {"GET": status.alive, "HEAD": status.alive},
+            "/readyz": {"GET": status.ready, "HEAD": status.ready},
         }
         self._patterns = [
             (re.compile(route.replace("<id>", "([^/]+)").replace("<name>", "(.+)")), methods)
@@ -96,12 +92,12 @@ class NativeFront:
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.raw_path.partition("?")[0]
         if not path.startswith(_OBJECT_PATHS):
-            return await self._route(request, path)
+            return self._finished(await self._route(request, path))
         if request.method not in _OBJECT_METHODS:
-            raise MethodNotAllowedError(request.method, _OBJECT_METHODS)
+            raise statuses.MethodNotAllowedError(request.method, _OBJECT_METHODS)
         url = _url_at(path)
         if request.method in _WRITE_METHODS:
-            return self._json(await self._writes.answer(request, parse_url(url)))
+            return self._finished(await writes.answer(self._context, request, parse_url(url)))
         job = request.headers.get(_JOB)
         if job is not None:
             job = checked_job(percent_decode(job) or None)
@@ -113,9 +109,9 @@ class NativeFront:
         return await self._objects.answer(request, parse_url(url), job)
 
     def refuse(self, request: web.BaseRequest, error: CacheProxyError) -> web.StreamResponse:
-        response = self._json({"error": error_to_json(error)}, status_of(error))
-        response.headers.update({"X-Error-Code": error.code, **error_headers(error)})
-        return response
+        headers = {"X-Error-Code": error.code, **statuses.error_headers(error)}
+        body = {"error": error_to_json(error)}
+        return self._finished(json_response(body, statuses.status_of(error), headers))
 
     def _answer_again(self, job: str | None, path: str) -> tuple[bytes, memoryview] | None:
         if self._context.guards.stopping or not path.startswith(_OBJECT_PATHS):
@@ -125,15 +121,14 @@ class NativeFront:
         except CacheProxyError:
             return None
 
-    async def _route(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
+    async def _route(self, request: web.BaseRequest, path: str) -> object:
         for pattern, methods in self._patterns:
             if found := pattern.fullmatch(path):
                 if request.method not in methods:
-                    raise MethodNotAllowedError(request.method, methods)
+                    raise statuses.MethodNotAllowedError(request.method, methods)
                 parts = map(percent_decode, found.groups())
-                result = await methods[request.method](request, *parts)
-                return result if isinstance(result, web.StreamResponse) else self._json(result)
-        raise NoSuchRouteError(
+                return await methods[request.method](self._context, request, *parts)
+        raise statuses.NoSuchRouteError(
             f"nothing is served at {shown(path)}: objects are at /s3/<bucket>/<key> and "
             "/gs/<bucket>/<key>, and the daemon's state at /v1/status"
         )
@@ -141,70 +136,11 @@ class NativeFront:
     def _describe(self, info: ObjectInfo, is_part: bool) -> str:
         return self._lines + _content_lines(info.headers)
 
-    def _response(self, body: bytes | None, content_type: str, status: int = 200) -> web.Response:
-        headers = {
-            _INSTANCE: self._context.instance,
-            "Content-Type": content_type,
-            "Cache-Control": "no-store",
-        }
-        return web.Response(body=body, status=status, headers=headers)
-
-    def _json(self, value: object, status: int = 200) -> web.Response:
-        return self._response(msgspec.json.encode(value) + b"\n", "application/json", status)
-
-    async def _list(self, request: web.BaseRequest) -> web.StreamResponse:
-        return await answer_listing(request, self._context.service, self._stream_lines)
-
-    async def _post_manifest(self, request: web.BaseRequest) -> web.Response:
-        status = await self._manifests.post(request)
-        response = self._json(status, 201)
-        response.headers["Location"] = f"/v1/manifests/{status.id}"
+    def _finished(self, result: object) -> web.StreamResponse:
+        response = result if isinstance(result, web.StreamResponse) else json_response(result)
+        if isinstance(response, web.Response):  # Any other has gone out already.
+            response.headers.update({INSTANCE: self._context.instance, "Cache-Control": "no-store"})
         return response
-
-    async def _hold_job(self, request: web.BaseRequest, name: str) -> web.StreamResponse:
-        connections = self._context.connections
-        displaced = connections.displaced
-
-        def has_left() -> bool:
-            # The longest idle connection is displaced first, so any that was may be this one.
-            return connections.displaced == displaced
-
-        with (
-            self._context.service.jobs.holding(name, has_left) as ended,
-            Reply(request, 200, self._stream_lines, None) as reply,
-        ):
-            await reply.flush()
-            connection_of(request).mark_dispensable()
-            await ended.wait()
-            return await reply.finish()
-
-    async def _expected(self, request: web.BaseRequest) -> dict[str, bool]:
-        url, service = parse_url(Query(request, "url")["url"]), self._context.service
-        return {"expected": service.jobs.expects(str(service.allow(url)))}
-
-    async def _close_job(self, request: web.BaseRequest, name: str) -> web.Response:
-        self._context.service.jobs.close_job(name)
-        return web.Response(status=204, headers={_INSTANCE: self._context.instance})
-
-    async def _evict(self, request: web.BaseRequest) -> dict[str, int]:
-        fields = await read_fields(request, self._context.bodies, _Eviction)
-        url = parse_prefix(fields.prefix)
-        objects, size = await self._context.service.evict(url, may_glob=fields.glob)
-        return {"objects": objects, "bytes": size}
-
-    async def _status(self, request: web.BaseRequest) -> object:
-        return daemon_status(self._context)
-
-    async def _metrics(self, request: web.BaseRequest) -> web.Response:
-        encode, content_type = choose_encoder("text/plain")
-        return self._response(encode(self._context.registry), content_type)
-
-    async def _alive(self, request: web.BaseRequest) -> web.Response:
-        return self._response(b"ok\n", "text/plain")
-
-    async def _ready(self, request: web.BaseRequest) -> web.Response:
-        self._context.guards.check_serving()
-        return await self._alive(request)
 
 
 class MonitorFront(NativeFront):
@@ -213,10 +149,17 @@ class MonitorFront(NativeFront):
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
         paths = sorted({*self.probes, "/metrics"})
         if request.raw_path.partition("?")[0] not in paths:
-            raise NoSuchRouteError(
+            raise statuses.NoSuchRouteError(
                 f"this port serves only {', '.join(paths)}: the rest is on --listen"
             )
         return await super().answer(request)
+
+
+async def _evict(context: Context, request: web.BaseRequest) -> dict[str, int]:
+    fields = await read_fields(context, request, _Eviction)
+    url = parse_prefix(fields.prefix)
+    objects, size = await context.service.evict(url, may_glob=fields.glob)
+    return {"objects": objects, "bytes": size}
 
 
 def _url_at(path: str) -> str:

@@ -10,7 +10,8 @@ from aiohttp import web
 
 from cacheproxy._daemon.model import ListedObject
 from cacheproxy._daemon.origin.patterns import Listed
-from cacheproxy._daemon.server.native.requests import Query
+from cacheproxy._daemon.server.context import Context
+from cacheproxy._daemon.server.native.requests import Query, reply_lines
 from cacheproxy._daemon.server.reply import Reply
 from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol.errors import CacheProxyError, InvalidRequestError, error_to_json
@@ -21,15 +22,21 @@ _Lines = list[dict[str, Any]]
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 
-async def answer_listing(
-    request: web.BaseRequest, service: CacheService, lines: str
-) -> web.StreamResponse:
-    url, may_glob, delimiter = _read_query(request)
+async def answer_listing(context: Context, request: web.BaseRequest) -> web.StreamResponse:
+    service, query = context.service, Query(request, "url", "glob", "delimiter")
+    if "url" not in query:
+        raise InvalidRequestError("say what to list: add ?url=s3://bucket/prefix, percent-encoded")
+    url, may_glob = parse_prefix(query["url"]), query.is_true("glob", "true")
+    delimiter = query.get("delimiter", "")
+    if delimiter and may_glob and has_wildcard(url.key):
+        raise InvalidRequestError(
+            "a glob takes no delimiter: drop it, or add glob=false if the prefix is literal"
+        )
     listed = Listed(service.list_page, url)
     pages = _one_level(service, url, delimiter) if delimiter else _all_objects(listed, may_glob)
     async with aclosing(pages):
         page = await anext(pages, None)
-        lines += "Content-Type: application/x-ndjson\r\n"
+        lines = f"{reply_lines(context)}Content-Type: application/x-ndjson\r\n"
         if listed.pattern.glob is not None:
             lines += f"X-Cacheproxy-Glob-Folder: {quote(str(listed.pattern.prefix), ':/')}\r\n"
         with Reply(request, 200, lines, None) as reply:
@@ -45,19 +52,6 @@ async def answer_listing(
                 last["shortfall"] = listed.shortfall
             reply.add(_encode_lines([last]))
             return await reply.finish()
-
-
-def _read_query(request: web.BaseRequest) -> tuple[ObjectUrl, bool, str]:
-    query = Query(request, "url", "glob", "delimiter")
-    if "url" not in query:
-        raise InvalidRequestError("say what to list: add ?url=s3://bucket/prefix, percent-encoded")
-    url, may_glob = parse_prefix(query["url"]), query.is_true("glob", "true")
-    delimiter = query.get("delimiter", "")
-    if delimiter and may_glob and has_wildcard(url.key):
-        raise InvalidRequestError(
-            "a glob takes no delimiter: drop it, or add glob=false if the prefix is literal"
-        )
-    return url, may_glob, delimiter
 
 
 async def _all_objects(listed: Listed, may_glob: bool) -> AsyncGenerator[_Lines]:

@@ -1,13 +1,20 @@
-"""The small parts of a request: its query, its job's name and a short JSON body."""
+"""What the routes share: a request's query, job and short JSON body, and the answer's headers."""
 
+from collections.abc import Mapping
+
+import msgspec
 from aiohttp import web
 
-from cacheproxy._daemon.server.bodies import Body, BodyBudget
+from cacheproxy._daemon.server.bodies import Body
+from cacheproxy._daemon.server.context import Context
+from cacheproxy._daemon.server.headers import INERT_LINES
 from cacheproxy._daemon.server.native.documents import MAX_PART_BYTES, T, Utf8
 from cacheproxy._daemon.server.requests import parse_query
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.limits import MAX_JOB_NAME_CHARS
 from cacheproxy._protocol.urls import shown
+
+INSTANCE = "X-Cacheproxy-Instance"
 
 
 class Query(dict[str, str]):
@@ -40,12 +47,20 @@ def checked_job(name: str | None) -> str | None:
 
 
 async def read_fields(
-    request: web.BaseRequest,
-    budget: BodyBudget,
-    fields: type[T],
-    limit_bytes: int = MAX_PART_BYTES,
-    cure: str = "",
+    context: Context, request: web.BaseRequest, fields: type[T], limit_bytes: int = MAX_PART_BYTES
 ) -> T:
     """Decode a body that has no list of URLs."""
-    body = Body(request, budget, limit_bytes, cure or f"send JSON such as {fields.example}")
-    return fields.decode(Utf8().convert(await body.read(), final=True))
+    text = await Body(request, context.bodies, limit_bytes, fields.cure).read()
+    return fields.decode(Utf8().convert(text, final=True))
+
+
+def reply_lines(context: Context) -> str:
+    """For a ``Reply``. The front adds the same to any other answer."""
+    return f"{INSTANCE}: {context.instance}\r\n{INERT_LINES}"
+
+
+def json_response(
+    value: object, status: int = 200, headers: Mapping[str, str] = {}
+) -> web.Response:
+    body = msgspec.json.encode(value) + b"\n"
+    return web.Response(body=body, status=status, headers=headers, content_type="application/json")

@@ -1,22 +1,26 @@
-"""``GET /v1/status``."""
+"""The routes that tell of the daemon itself."""
 
 import os
 import time
 from pathlib import Path
 from typing import Any
 
+from aiohttp import web
+
 from cacheproxy._daemon.counters import OriginCounters
 from cacheproxy._daemon.server.context import Context
+from cacheproxy._daemon.server.native.metrics import exposition
+
+_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def daemon_status(context: Context) -> dict[str, Any]:
-    service = context.service
-    counters = service.counters
+async def status(context: Context, request: web.BaseRequest) -> object:
+    service, counters = context.service, context.service.counters
     return {
         "version": context.version,
         "instance": context.instance,
         "pid": os.getpid(),
-        "uptime_s": context.history.now().uptime_s,
+        "uptime_s": context.history.now()["uptime_s"],
         "addresses": context.addresses,
         "access": {
             **context.origin_access,
@@ -34,6 +38,24 @@ def daemon_status(context: Context) -> dict[str, Any]:
         "origins": {store: _origin_status(origin) for store, origin in counters.origins.items()},
         "jobs": service.jobs.statuses(),
     }
+
+
+async def history(context: Context, request: web.BaseRequest) -> object:
+    samples = [*context.history.samples, context.history.now()]
+    return {"columns": list(samples[0]), "samples": [list(it.values()) for it in samples]}
+
+
+async def metrics(context: Context, request: web.BaseRequest) -> web.Response:
+    return web.Response(body=exposition(context), headers={"Content-Type": _PROMETHEUS_TEXT})
+
+
+async def alive(context: Context, request: web.BaseRequest) -> web.Response:
+    return web.Response(body=b"ok\n", content_type="text/plain")
+
+
+async def ready(context: Context, request: web.BaseRequest) -> web.Response:
+    context.guards.check_serving()
+    return await alive(context, request)
 
 
 def _core_wait_s() -> float | None:

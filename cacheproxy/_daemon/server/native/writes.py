@@ -5,7 +5,7 @@ The origin holds an upload, and each request names it in full, so it outlasts a 
 
 import base64
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Annotated, TypeVar
 
@@ -48,110 +48,108 @@ class _SentPart(Struct, forbid_unknown_fields=True):
 
 class _Finish(_Start, kw_only=True):
     example = f'{_Start.example}, and add "parts", the answers to the parts in order'
+    cure = "use fewer, larger parts"
     parts: Annotated[list[_SentPart], Meta(min_length=1, max_length=MAX_PARTS)]
 
 
-class NativeWrites:
-    def __init__(self, context: Context) -> None:
-        self._service = context.service
-        self._bodies = context.bodies
-        self._objects = context.service.object_writes
-        self.routes: dict[str, dict[str, Callable[..., Awaitable[object]]]] = {
-            "/v1/checksums": {"GET": self._checksums},
-            "/v1/writable": {"GET": self._check},
-            "/v1/uploads": {"POST": self._start},
-            "/v1/uploads/<id>": {"PUT": self._part, "POST": self._finish, "DELETE": self._abort},
-        }
-
-    async def answer(self, request: web.BaseRequest, url: ObjectUrl) -> object:
-        self._service.writes.check(url)
-        if request.raw_path.partition("?")[2]:
-            # A read ignores it. Here that would overwrite or delete some other object.
-            raise InvalidRequestError("a write takes no query: write a '?' in a key as %3F")
-        options = await self._options(url, request.headers.items())
-        if request.method == "DELETE":
-            if options.if_version is not None:
-                raise InvalidRequestError(
-                    "a delete takes no condition here: drop it, or use the S3 or GCS port"
-                )
-            await self._objects.delete(url)
-            return {"url": str(url)}
-        size, md5 = _body_size(request), _body_md5(request)
-        written = await self._objects.put(url, stream_body(request), size, options, md5)
-        return _describe(url, size, written)
-
-    async def _checksums(self, request: web.BaseRequest) -> object:
-        query = Query(request, "url", "fresh")
-        url, fresh = parse_url(query["url"]), query.is_true("fresh", "false")
-        info = await self._service.stat(url, fresh=fresh, complete=True)
-        return {"etag": info.etag, "checksums": dict(info.checksums)}
-
-    async def _check(self, request: web.BaseRequest) -> object:
-        url = parse_prefix(Query(request, "url")["url"])
-        self._service.writes.check(url)
-        return {"url": str(url)}
-
-    async def _start(self, request: web.BaseRequest) -> object:
-        _, url, options = await self._read(request, _Start)
-        return (await self._objects.start_upload(url, options))._asdict()
-
-    async def _part(self, request: web.BaseRequest, upload_id: str) -> object:
-        query = Query(request, "url", "part", "offset")
-        url = parse_url(query["url"])
-        offset = whole_number(query["offset"], "offset", range(MAX_PARTS * MAX_BODY_BYTES + 1))
-        part = Part(part_number(query["part"]), offset, _body_size(request))
-        chunks, md5 = stream_body(request), _body_md5(request)
-        tag = await self._objects.put_part(url, upload_id, part, chunks, md5)
-        return {"size": part.size, "tag": tag}
-
-    async def _finish(self, request: web.BaseRequest, upload_id: str) -> object:
-        fields, url, options = await self._read(request, _Finish)
-        offsets = list(accumulate((part.size for part in fields.parts), initial=0))
-        parts = [Part(n + 1, offsets[n], it.size, it.tag) for n, it in enumerate(fields.parts)]
-        written = await self._objects.finish_upload(url, upload_id, parts, options)
-        return _describe(url, offsets[-1], written)
-
-    async def _abort(self, request: web.BaseRequest, upload_id: str) -> object:
-        url = parse_url(Query(request, "url")["url"])
-        await self._objects.abort_upload(url, upload_id)
-        return {"url": str(url)}
-
-    async def _read(
-        self, request: web.BaseRequest, kind: type[T]
-    ) -> tuple[T, ObjectUrl, WriteOptions]:
-        cure = "use fewer, larger parts"
-        fields = await read_fields(request, self._bodies, kind, _MAX_JSON_BYTES, cure)
-        url = parse_url(fields.url)
-        return fields, url, await self._options(url, fields.headers.items())
-
-    async def _options(self, url: ObjectUrl, headers: Iterable[tuple[str, str]]) -> WriteOptions:
-        stored: dict[str, str] = {}
-        metadata: dict[str, str] = {}
-        conditions: dict[str, str] = {}
-        prefix = METADATA_PREFIXES[url.store]
-        for given, value in headers:
-            name = given.lower()
-            if name in CONTENT_HEADERS:
-                stored[name] = check_header(name, value)
-            elif name.startswith(prefix) and name != prefix:
-                metadata[name.removeprefix(prefix)] = check_header(name, value)
-            elif name in ("if-match", "if-none-match"):
-                conditions[name] = value.strip()
-            elif _NOT_IMPLEMENTED.fullmatch(name):
-                raise InvalidRequestError(
-                    f"this route does not take the header {shown(given)}: metadata begins with "
-                    f"{prefix}, and the S3 and GCS ports take the stores' own options"
-                )
-        if len(conditions) > 1 or conditions.get("if-none-match", "*") != "*":
+async def answer(context: Context, request: web.BaseRequest, url: ObjectUrl) -> object:
+    context.service.writes.check(url)
+    if request.raw_path.partition("?")[2]:
+        # A read ignores it. Here that would overwrite or delete some other object.
+        raise InvalidRequestError("a write takes no query: write a '?' in a key as %3F")
+    options = await _options(context, url, request.headers.items())
+    if request.method == "DELETE":
+        if options.if_version is not None:
             raise InvalidRequestError(
-                "a write takes one condition: If-Match with an ETag, or If-None-Match: *"
+                "a delete takes no condition here: drop it, or use the S3 or GCS port"
             )
-        version = ABSENT if conditions else None
-        if "if-match" in conditions:
-            version = await self._objects.version_with(url, conditions["if-match"])
-        return WriteOptions(
-            headers=tuple(stored.items()), metadata=tuple(metadata.items()), if_version=version
+        await context.service.object_writes.delete(url)
+        return {"url": str(url)}
+    size, md5, chunks = _body_size(request), _body_md5(request), stream_body(request)
+    written = await context.service.object_writes.put(url, chunks, size, options, md5)
+    return _describe(url, size, written)
+
+
+async def checksums(context: Context, request: web.BaseRequest) -> object:
+    query = Query(request, "url", "fresh")
+    url, fresh = parse_url(query["url"]), query.is_true("fresh", "false")
+    info = await context.service.stat(url, fresh=fresh, complete=True)
+    return {"etag": info.etag, "checksums": dict(info.checksums)}
+
+
+async def check(context: Context, request: web.BaseRequest) -> object:
+    url = parse_prefix(Query(request, "url")["url"])
+    context.service.writes.check(url)
+    return {"url": str(url)}
+
+
+async def start_upload(context: Context, request: web.BaseRequest) -> object:
+    _, url, options = await _read(context, request, _Start)
+    return (await context.service.object_writes.start_upload(url, options))._asdict()
+
+
+async def put_part(context: Context, request: web.BaseRequest, upload_id: str) -> object:
+    query = Query(request, "url", "part", "offset")
+    url = parse_url(query["url"])
+    offset = whole_number(query["offset"], "offset", range(MAX_PARTS * MAX_BODY_BYTES + 1))
+    part = Part(part_number(query["part"]), offset, _body_size(request))
+    chunks, md5 = stream_body(request), _body_md5(request)
+    tag = await context.service.object_writes.put_part(url, upload_id, part, chunks, md5)
+    return {"size": part.size, "tag": tag}
+
+
+async def finish_upload(context: Context, request: web.BaseRequest, upload_id: str) -> object:
+    fields, url, options = await _read(context, request, _Finish)
+    offsets = list(accumulate((part.size for part in fields.parts), initial=0))
+    parts = [Part(n + 1, offsets[n], it.size, it.tag) for n, it in enumerate(fields.parts)]
+    written = await context.service.object_writes.finish_upload(url, upload_id, parts, options)
+    return _describe(url, offsets[-1], written)
+
+
+async def abort_upload(context: Context, request: web.BaseRequest, upload_id: str) -> object:
+    url = parse_url(Query(request, "url")["url"])
+    await context.service.object_writes.abort_upload(url, upload_id)
+    return {"url": str(url)}
+
+
+async def _read(
+    context: Context, request: web.BaseRequest, kind: type[T]
+) -> tuple[T, ObjectUrl, WriteOptions]:
+    fields = await read_fields(context, request, kind, _MAX_JSON_BYTES)
+    url = parse_url(fields.url)
+    return fields, url, await _options(context, url, fields.headers.items())
+
+
+async def _options(
+    context: Context, url: ObjectUrl, headers: Iterable[tuple[str, str]]
+) -> WriteOptions:
+    stored: dict[str, str] = {}
+    metadata: dict[str, str] = {}
+    conditions: dict[str, str] = {}
+    prefix = METADATA_PREFIXES[url.store]
+    for given, value in headers:
+        name = given.lower()
+        if name in CONTENT_HEADERS:
+            stored[name] = check_header(name, value)
+        elif name.startswith(prefix) and name != prefix:
+            metadata[name.removeprefix(prefix)] = check_header(name, value)
+        elif name in ("if-match", "if-none-match"):
+            conditions[name] = value.strip()
+        elif _NOT_IMPLEMENTED.fullmatch(name):
+            raise InvalidRequestError(
+                f"this route does not take the header {shown(given)}: metadata begins with "
+                f"{prefix}, and the S3 and GCS ports take the stores' own options"
+            )
+    if len(conditions) > 1 or conditions.get("if-none-match", "*") != "*":
+        raise InvalidRequestError(
+            "a write takes one condition: If-Match with an ETag, or If-None-Match: *"
         )
+    version = ABSENT if conditions else None
+    if "if-match" in conditions:
+        version = await context.service.object_writes.version_with(url, conditions["if-match"])
+    return WriteOptions(
+        headers=tuple(stored.items()), metadata=tuple(metadata.items()), if_version=version
+    )
 
 
 def _describe(url: ObjectUrl, size: int, written: Written) -> dict[str, object]:

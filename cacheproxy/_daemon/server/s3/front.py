@@ -15,8 +15,6 @@ from cacheproxy._protocol.errors import CacheProxyError
 
 
 class S3Front:
-    probes: frozenset[str] = frozenset()
-
     def __init__(self, context: Context) -> None:
         self._context = context
         self.routes: Operations[StoreRequest] = {

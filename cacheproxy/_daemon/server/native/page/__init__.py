@@ -4,31 +4,16 @@ from base64 import b64encode
 from functools import cache
 from hashlib import sha256
 from importlib.resources import files
-from typing import Any
 
 from aiohttp import web
 
 from cacheproxy._daemon.server.context import Context
-from cacheproxy._daemon.server.history import Sample
 
 
-def page_routes(context: Context) -> dict[str, dict[str, Any]]:
+async def page(context: Context, request: web.BaseRequest) -> web.Response:
     body, policy = _page()
-    headers = {
-        "X-Cacheproxy-Instance": context.instance,
-        "Content-Type": "text/html; charset=utf-8",
-        "Content-Security-Policy": policy,
-        "Cache-Control": "no-store",
-    }
-
-    async def page(request: web.BaseRequest) -> web.Response:
-        return web.Response(body=body, headers=headers)
-
-    async def history(request: web.BaseRequest) -> object:
-        samples = [*context.history.samples, context.history.now()]
-        return {"columns": Sample._fields, "samples": samples}
-
-    return {"/": {"GET": page, "HEAD": page}, "/v1/history": {"GET": history}}
+    headers = {"Content-Type": "text/html; charset=utf-8", "Content-Security-Policy": policy}
+    return web.Response(body=body, headers=headers)
 
 
 @cache
