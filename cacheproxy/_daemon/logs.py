@@ -6,7 +6,6 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from cacheproxy._protocol.urls import printable
@@ -77,29 +76,25 @@ class Lines(logging.Formatter):
         return _SECRET.sub(r"\1\2[redacted]", text)
 
 
-@dataclass(slots=True)
-class _Window:
-    began_at: float
-    seen: int = 0
-
-
 class Quiet(logging.Filter):
     """Lets each line of code log a burst a minute. Its next line tells how many were dropped."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._windows: dict[tuple[str, int], _Window] = {}
+        # By file and line: when its window began, and how many events it has had since.
+        self._windows: dict[tuple[str, int], tuple[float, int]] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
         if record.levelno <= logging.DEBUG:
             return True
-        window = self._windows.setdefault((record.pathname, record.lineno), _Window(record.created))
-        if not 0 <= record.created - window.began_at < WINDOW_S:
-            if window.seen > BURST:
-                record.dropped = window.seen - BURST
-            window.began_at, window.seen = record.created, 0
-        window.seen += 1
-        return window.seen <= BURST
+        place = record.pathname, record.lineno
+        began_at, seen = self._windows.get(place, (record.created, 0))
+        if not 0 <= record.created - began_at < WINDOW_S:
+            if seen > BURST:
+                record.dropped = seen - BURST
+            began_at, seen = record.created, 0
+        self._windows[place] = began_at, seen + 1
+        return seen < BURST
 
 
 def _as_text(head: str, message: str, fields: Mapping[str, object]) -> str:

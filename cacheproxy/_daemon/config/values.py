@@ -4,6 +4,7 @@ import codecs
 import ipaddress
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,9 +17,6 @@ from cacheproxy._protocol.urls import parse_prefix
 _QUANTITY = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?|\.[0-9]{1,20}) *([a-z%]*)", re.ASCII)
 _COUNT = "0*[1-9][0-9]{0,11}"
 _SECONDS_PER = {"": 1, "ms": Fraction(1, 1000), "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
 _MIN_CACHE_BYTES = 10**6
 _MIN_TOKEN_CHARS = 16
 _MAX_FILE_BYTES = 2**20
@@ -103,9 +101,8 @@ def _count_or_zero(text: str) -> int:
 
 
 def _switch(text: str) -> bool:
-    if (on := _SWITCH.get(text.strip().lower())) is None:
-        raise ValueError("write true or false")
-    return on
+    word = _matching("true|yes|on|1|false|no|off|0", text.lower(), "write true or false")
+    return word in ("true", "yes", "on", "1")
 
 
 def _address(text: str) -> Address | Path:
@@ -113,14 +110,10 @@ def _address(text: str) -> Address | Path:
         return _path(text.removeprefix("unix:").removeprefix("//"))
     host, _, port = text.strip().removeprefix("http://").removesuffix("/").rpartition(":")
     host = "127.0.0.1" if host in ("", "localhost") else host.removeprefix("[").removesuffix("]")
-    cure = "write an IP address and a port, such as 127.0.0.1:8470, or unix:PATH"
-    if not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > 65_535:
-        raise ValueError(cure)
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        raise ValueError(cure) from None
-    return Address(str(address), int(port))
+    with suppress(ValueError):
+        if re.fullmatch(r"[0-9]{1,5}", port) and int(port) <= 65_535:
+            return Address(str(ipaddress.ip_address(host)), int(port))
+    raise ValueError("write an IP address and a port, such as 127.0.0.1:8470, or unix:PATH")
 
 
 def _address_or_off(text: str) -> Address | Path | None:
@@ -138,16 +131,13 @@ def _host(text: str) -> str:
 
 
 def _endpoint(text: str) -> str:
-    cure = "write a URL such as http://127.0.0.1:9000, with no user, password or query"
     text = text.strip().rstrip("/")
-    try:
+    with suppress(ValueError):
         parts = urlsplit(text)
         sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        raise ValueError(cure) from None
-    if not sound or not text.isprintable() or re.search(r"[@?# ]", text):
-        raise ValueError(cure)
-    return text
+        if sound and text.isprintable() and not re.search(r"[@?# ]", text):
+            return text
+    raise ValueError("write a URL such as http://127.0.0.1:9000, with no user, password or query")
 
 
 def _prefix(text: str) -> str:

@@ -40,8 +40,8 @@ class Conditions(NamedTuple):
             own,
         )
 
-    def check(self, info: ObjectInfo) -> None:
-        """Raise unless the request may go ahead on this version."""
+    def check(self, info: ObjectInfo) -> ObjectInfo:
+        """The version, if the request may go ahead on it."""
         if self.own is not None:
             self.own(info)
         if self.match is not None:
@@ -59,6 +59,7 @@ class Conditions(NamedTuple):
                 raise NotModifiedError(info)
         elif self.modified_since is not None and 0 < int(info.modified_at) <= self.modified_since:
             raise NotModifiedError(info)
+        return info
 
     def allow_range(self, info: ObjectInfo) -> bool:
         """False if the client holds part of another version, and so needs the whole."""

@@ -7,6 +7,7 @@ from time import gmtime, strftime
 from wsgiref.handlers import format_date_time
 
 from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.origin.metadata import Headers
 from cacheproxy._protocol import writes
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -23,6 +24,16 @@ CONTENT_HEADERS = {name: name.title() for name in (*writes.CONTENT_HEADERS, "exp
 
 def header_lines(headers: Iterable[tuple[str, str]]) -> str:
     return "".join(f"{name}: {_as_text(value)}\r\n" for name, value in headers if is_token(name))
+
+
+@lru_cache(maxsize=256)
+def content_lines(headers: Headers, default_type: str, prefixes: str | tuple[str, ...]) -> str:
+    """Those of an object's headers that describe its content, or have one of the prefixes."""
+    passed = {"Content-Type": default_type}
+    for name, value in headers:
+        if name in CONTENT_HEADERS or name.startswith(prefixes):
+            passed[CONTENT_HEADERS.get(name, name)] = value
+    return header_lines(passed.items())
 
 
 def is_token(name: str) -> bool:

@@ -107,14 +107,12 @@ class Objects:
             if conditions == Conditions():
                 raise
             # Conditions come before the range.
-            info = await self._service.stat(url)
-            conditions.check(info)
+            info = conditions.check(await self._service.stat(url))
             if conditions.allow_range(info):
                 raise
         else:
             with read:
-                info = read.info
-                conditions.check(info)
+                info = conditions.check(read.info)
                 if byte_range is None or conditions.allow_range(info):
                     # Until the first piece is here, a failure can still be a proper error.
                     first = await next_piece(request, read)

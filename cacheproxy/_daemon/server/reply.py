@@ -6,7 +6,7 @@ and leave a client hanging when a body ends short. Small answers should still us
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from http import HTTPStatus
 from typing import Self
@@ -20,6 +20,8 @@ from cacheproxy._daemon.server.sendfile import UnsentError, send_span
 
 Bytes = bytes | bytearray | memoryview
 Piece = Bytes | FileSpan
+# Gives the next bytes, and none at the end.
+Source = Callable[[], Awaitable[Bytes]]
 
 # Enough to spread the cost of a system call, and little to hold for a paused reader.
 _WRITE_BYTES = 256 * 2**10
@@ -128,6 +130,14 @@ class Reply:
             piece = await next_piece(self._request, read)
         if left:
             raise RuntimeError(f"a read ended {left} bytes before its stated end")
+
+    async def pass_on(self, source: Source) -> web.StreamResponse:
+        """Send a body that is not cached as it arrives, and finish."""
+        with self:
+            while piece := await source():
+                self.add(piece)
+                await self.flush()
+            return await self.finish()
 
     async def flush(self) -> None:
         """Write what is queued, and let other requests have their turn."""

@@ -1,4 +1,4 @@
-"""What a request names and asks for, as far as the protocols agree. No I/O.
+"""What a request names and asks for, as far as the protocols agree.
 
 Each operation lists the parameters and headers that it knows. Any other is refused: to drop it
 would change the request's meaning, and to pass it on would lend the daemon's credentials to what
@@ -12,7 +12,8 @@ from urllib.parse import parse_qsl
 from aiohttp import web
 from msgspec import Struct
 
-from cacheproxy._daemon.server.bodies import BodyBudget
+from cacheproxy._daemon.server.bodies import Body
+from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.headers import is_token
 from cacheproxy._daemon.server.statuses import not_implemented
 from cacheproxy._daemon.service import CacheService
@@ -21,12 +22,23 @@ from cacheproxy._protocol.urls import ObjectUrl, percent_decode, shown
 from cacheproxy._protocol.writes import MAX_PARTS
 
 
-class StoreRequest(Struct):
-    """A request in a store's own protocol, with what its handler needs of the daemon."""
+class Request(Struct):
+    """What a handler gets."""
 
-    service: CacheService
-    bodies: BodyBudget
+    context: Context
     http: web.BaseRequest
+
+    @property
+    def service(self) -> CacheService:
+        return self.context.service
+
+    def body(self, limit_bytes: int, cure: str) -> Body:
+        return Body(self.http, self.context.bodies, limit_bytes, cure)
+
+
+class StoreRequest(Request):
+    """A request in a store's own protocol."""
+
     # With an empty key, the bucket itself.
     url: ObjectUrl
     query: dict[str, str]
@@ -61,14 +73,13 @@ class StoreRequest(Struct):
         return found
 
 
-Request = TypeVar("Request", bound=StoreRequest)
+R = TypeVar("R", bound=StoreRequest)
+Handler = Callable[[R], Awaitable[web.StreamResponse]]
 # By method and target, then by the parameters or headers that mark each operation.
-Operations = Mapping[
-    tuple[str, str], Mapping[tuple[str, ...], Callable[[Request], Awaitable[web.StreamResponse]]]
-]
+Operations = Mapping[tuple[str, str], Mapping[tuple[str, ...], Handler[R]]]
 
 
-def dispatch(operations: Operations[Request], request: Request) -> Awaitable[web.StreamResponse]:
+def dispatch(operations: Operations[R], request: R) -> Awaitable[web.StreamResponse]:
     """Take the first operation whose marks are all in the request.
 
     It then refuses any argument that it does not know, so ``?acl`` is never a plain PUT.
@@ -98,6 +109,13 @@ def whole_number(text: str, name: str, within: range | None = None) -> int:
         bounds = "" if within is None else f" from {within[0]} to {within[-1]:,}"
         raise InvalidRequestError(f"{name} is {shown(text, 40)}: give a whole number{bounds}")
     return int(text)
+
+
+def choice(text: str, name: str, *words: str) -> str:
+    if text not in words:
+        cure = " or ".join(word or "no value" for word in words)
+        raise InvalidRequestError(f"{name}={shown(text, 40)} is not a choice: use {cure}")
+    return text
 
 
 def part_number(text: str) -> int:

@@ -97,14 +97,11 @@ def _claim_in_query(query: dict[str, str]) -> _Claim:
     lifetime = query.get("X-Amz-Expires", "")
     if not re.fullmatch(r"[0-9]{1,6}", lifetime) or int(lifetime) > _MAX_PRESIGNED_S:
         raise SignatureError("a presigned URL may last a week at most: sign it for less")
-    return _Claim(
-        credential=query.get("X-Amz-Credential", "").replace("%2F", "/"),
-        signed_names=query.get("X-Amz-SignedHeaders", "").replace("%3B", ";"),
-        signature=query.get("X-Amz-Signature", ""),
-        stamp=query.get("X-Amz-Date", ""),
-        lifetime_s=int(lifetime),
-        payload_sha256=UNSIGNED_PAYLOAD,
+    credential, signed_names, signature, stamp = (
+        query.get(f"X-Amz-{name}", "").replace("%2F", "/").replace("%3B", ";")
+        for name in ("Credential", "SignedHeaders", "Signature", "Date")
     )
+    return _Claim(credential, signed_names, signature, stamp, int(lifetime), UNSIGNED_PAYLOAD)
 
 
 def _check_time(claim: _Claim) -> None:

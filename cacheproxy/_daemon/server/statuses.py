@@ -71,6 +71,7 @@ class _Statuses(NamedTuple):
 
 
 _STATUSES: dict[type, _Statuses] = {
+    NotModifiedError: _Statuses(304, 304),
     errors.InvalidRequestError: _Statuses(400, 400, "InvalidArgument"),
     SilentBodyError: _Statuses(400, 400, "RequestTimeout", gcs=408),
     UnauthenticatedError: _Statuses(401, 403, "AccessDenied", gcs=401),

@@ -1,5 +1,6 @@
 """The writes that carry no bytes: compose, rewrite, copy, move, a change of metadata, delete."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,8 @@ from cacheproxy._daemon.origin.gcs.answers import Document
 from cacheproxy._daemon.origin.gcs.changes import Terms
 from cacheproxy._daemon.origin.gcs.requests import object_path
 from cacheproxy._daemon.origin.gcs.writes import MAX_SOURCES
-from cacheproxy._daemon.server.gcs.answers import json_response
+from cacheproxy._daemon.server.gcs.answers import json_response, relinked, resource_response
 from cacheproxy._daemon.server.gcs.requests import CONDITIONS, CUSTOMER_KEY, GcsRequest
-from cacheproxy._daemon.server.gcs.resources import relinked, resource_response
 from cacheproxy._daemon.server.gcs.uploads import placed
 from cacheproxy._protocol.errors import InvalidRequestError, NotFoundError
 from cacheproxy._protocol.urls import ObjectUrl, make_url, shown
@@ -57,14 +57,9 @@ async def compose(request: GcsRequest) -> web.Response:
     for source in sources:
         request.service.allow(source)
     composition.destination = placed(composition.destination or {}, url)
-    fields = msgspec.to_builtins(composition)
+    path, fields = f"{object_path(url)}/compose", msgspec.to_builtins(composition)
     changed = [url, *sources] if composition.delete_source_objects else [url]
-    try:
-        resource = await _send(
-            request, "POST", f"{object_path(url)}/compose", changed, terms, fields
-        )
-    except NotFoundError:
-        raise _no_source(sources) from None
+    resource = await _send(request, path, changed, terms, fields, sources)
     return resource_response(request.root, url, resource)
 
 
@@ -92,10 +87,7 @@ async def copy(
     if verb == "moveTo":
         target, changed = target.removeprefix(f"/b/{url.bucket}"), [url, source]
     path = f"{object_path(source)}/{verb}{target}"
-    try:
-        return await _send(request, "POST", path, changed, terms, fields)
-    except NotFoundError:
-        raise _no_source([source]) from None
+    return await _send(request, path, changed, terms, fields, [source])
 
 
 async def update(request: GcsRequest) -> web.Response:
@@ -103,32 +95,34 @@ async def update(request: GcsRequest) -> web.Response:
     url, terms = request.url, request.terms("generation", "predefinedAcl")
     request.service.writes.check(url)
     fields = placed(await request.fields(), url)
-    resource = await _send(request, request.http.method, object_path(url), [url], terms, fields)
+    resource = await _send(request, object_path(url), [url], terms, fields)
     return resource_response(request.root, url, resource)
 
 
 async def delete(request: GcsRequest) -> web.Response:
     url, terms = request.url, request.terms("generation", headers=())
-    await _send(request, "DELETE", object_path(url), [url], terms, None)
+    await _send(request, object_path(url), [url], terms, None)
     return web.Response(status=204)
 
 
 async def _send(
     request: GcsRequest,
-    method: str,
     path: str,
     changed: list[ObjectUrl],
     terms: Terms,
     fields: Document | None,
+    sources: Sequence[ObjectUrl] = (),
 ) -> Document:
+    method = "POST" if sources else request.http.method
     call = partial(request.origin().changes.call, method, path, changed[0], terms, fields)
-    async with request.service.writes.changing(*changed):
-        return await request.service.writes.send(changed[0], call, slow=method == "POST")
-
-
-def _no_source(sources: list[ObjectUrl]) -> NotFoundError:
-    more = " or another source" if len(sources) > 1 else ""
-    return NotFoundError(
-        f"{shown(str(sources[0]))}{more} does not exist in that generation, or the target's "
-        "bucket does not: check their names"
-    )
+    try:
+        async with request.service.writes.changing(*changed):
+            return await request.service.writes.send(changed[0], call, slow=bool(sources))
+    except NotFoundError:
+        if not sources:
+            raise
+        more = " or another source" if len(sources) > 1 else ""
+        raise NotFoundError(
+            f"{shown(str(sources[0]))}{more} does not exist in that generation, or the target's "
+            "bucket does not: check their names"
+        ) from None

@@ -7,8 +7,7 @@ accept gzip, and the range is then ignored. The cache holds the stored bytes alo
 import asyncio
 import re
 import zlib
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, closing
+from contextlib import closing, suppress
 from functools import partial
 
 from aiohttp import hdrs, web
@@ -16,16 +15,13 @@ from aiohttp import hdrs, web
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.read.stream import Read
 from cacheproxy._daemon.server.conditions import Conditions
+from cacheproxy._daemon.server.gcs.answers import download_lines
 from cacheproxy._daemon.server.gcs.requests import GcsRequest, OtherGenerationError, Wanted
-from cacheproxy._daemon.server.gcs.resources import download_lines
 from cacheproxy._daemon.server.headers import version_lines
 from cacheproxy._daemon.server.objects import Objects
-from cacheproxy._daemon.server.reply import Bytes, Reply
+from cacheproxy._daemon.server.reply import Bytes, Reply, Source
 from cacheproxy._protocol.errors import CacheProxyError, NotFoundError, OriginRefusedError
 from cacheproxy._protocol.ranges import parse_range
-
-# Gives the next stored bytes, and none at the end.
-Source = Callable[[], Awaitable[Bytes]]
 
 _UNZIPPED_PIECE_BYTES = 256 * 2**10
 _ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))", re.IGNORECASE)
@@ -36,7 +32,7 @@ class _ZippedError(CacheProxyError):
 
 
 async def download(request: GcsRequest) -> web.StreamResponse:
-    wanted, objects = request.wanted(), Objects(request.service, download_lines)
+    wanted, objects = Wanted(request), Objects(request.service, download_lines)
     if not wanted.key_headers:
         try:
             return await _live(request, wanted, objects)
@@ -70,19 +66,18 @@ async def _live(request: GcsRequest, wanted: Wanted, objects: Objects) -> web.St
         if http.method == "HEAD":
             return await _unzipped_reply(http, info, "").finish()
         with await service.open(url) as read:
-            conditions.check(read.info)
-            if _needs_unzipping(read.info):  # Unless it was replaced just now.
+            if _needs_unzipping(conditions.check(read.info)):  # Unless it was replaced just now.
                 reply = _unzipped_reply(http, read.info, f"X-Cache: {read.result}\r\n")
-                return await _send(reply, partial(_next_cached, read), unzip=True)
+                return await _send_unzipped(reply, partial(_next_cached, read))
     return await objects.answer(http, url, None, check=check)
 
 
 async def _uncached(request: GcsRequest, wanted: Wanted, objects: Objects) -> web.StreamResponse:
     """For a customer's key, and for a generation that is not the live one."""
     service, http, url = request.service, request.http, request.url
-    origin, lines = request.origin(wanted), "X-Cache: bypass\r\n"
+    origin = request.origin().selecting(wanted.selection, wanted.key_headers)
     info = await service.forward(url, "read", lambda _: origin.stat(url.bucket, url.key))
-    conditions = Conditions.of(http.headers, wanted.check)
+    conditions, lines = Conditions.of(http.headers, wanted.check), "X-Cache: bypass\r\n"
     conditions.check(info)
     unzip = _needs_unzipping(info) and not _accepts_gzip(http)
     part = None if unzip else conditions.part(parse_range(http.headers.get(hdrs.RANGE, "")), info)
@@ -92,7 +87,8 @@ async def _uncached(request: GcsRequest, wanted: Wanted, objects: Objects) -> we
     start, end = part or (0, None)
     get = partial(origin.get, url.bucket, url.key, start=start, end=end, version=info.version)
     with closing(await service.forward_download(url, lambda _: get())) as body:
-        return await _send(reply, partial(service.forward_piece, body.read), unzip=unzip)
+        send = _send_unzipped if unzip else Reply.pass_on
+        return await send(reply, partial(service.forward_piece, body.read))
 
 
 def _accepts_gzip(http: web.BaseRequest) -> bool:
@@ -111,46 +107,32 @@ def _unzipped_reply(http: web.BaseRequest, info: ObjectInfo, lines: str) -> Repl
     return Reply(http, 200, own + download_lines(info, False, unzipped=True) + lines, None)
 
 
-async def _send(reply: Reply, source: Source, *, unzip: bool) -> web.StreamResponse:
-    with reply:
-        async with aclosing(_unzipped(source) if unzip else _stored(source)) as pieces:
-            async for piece in pieces:
-                reply.add(piece)
-                if reply.full:
-                    await reply.flush()
-        return await reply.finish()
-
-
 async def _next_cached(read: Read) -> Bytes:
     piece = await read.next(spans=False)
     assert piece is None or isinstance(piece, bytes | bytearray | memoryview)
     return piece or b""
 
 
-async def _stored(source: Source) -> AsyncGenerator[Bytes]:
-    while piece := await source():
-        yield piece
-
-
-async def _unzipped(source: Source) -> AsyncGenerator[Bytes]:
+async def _send_unzipped(reply: Reply, source: Source) -> web.StreamResponse:
     """In pieces of bounded size, however far the object expands. It may have several members."""
     member = None
-    try:
-        while piece := await source():
-            # In slices, because zlib copies what it has not used yet at every step.
-            for at in range(0, len(piece), _UNZIPPED_PIECE_BYTES // 4):
-                rest = piece[at : at + _UNZIPPED_PIECE_BYTES // 4]
-                while rest:
-                    if member is None or member.eof:
-                        member = zlib.decompressobj(wbits=31)
-                    yield member.decompress(rest, _UNZIPPED_PIECE_BYTES)
-                    rest = member.unused_data if member.eof else member.unconsumed_tail
-                await asyncio.sleep(0)
-        if member is None or member.eof:
-            return
-    except zlib.error:
-        pass
-    raise OriginRefusedError(
-        "the object is marked Content-Encoding: gzip, and is not whole gzip data: "
-        "send Accept-Encoding: gzip to get its stored bytes"
-    )
+    with reply:
+        with suppress(zlib.error):
+            while piece := await source():
+                # In slices, because zlib copies what it has not used yet at every step.
+                for at in range(0, len(piece), _UNZIPPED_PIECE_BYTES // 4):
+                    rest = piece[at : at + _UNZIPPED_PIECE_BYTES // 4]
+                    while rest:
+                        if member is None or member.eof:
+                            member = zlib.decompressobj(wbits=31)
+                        reply.add(member.decompress(rest, _UNZIPPED_PIECE_BYTES))
+                        if reply.full:
+                            await reply.flush()
+                        rest = member.unused_data if member.eof else member.unconsumed_tail
+                    await asyncio.sleep(0)
+            if member is None or member.eof:
+                return await reply.finish()
+        raise OriginRefusedError(
+            "the object is marked Content-Encoding: gzip, and is not whole gzip data: "
+            "send Accept-Encoding: gzip to get its stored bytes"
+        )

@@ -8,20 +8,18 @@ from aiohttp import web
 
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.gcs import changes, metadata, uploads, xml_api
-from cacheproxy._daemon.server.gcs.answers import json_refusal, xml_refusal
+from cacheproxy._daemon.server.gcs.answers import JSON_PATHS, refusal
 from cacheproxy._daemon.server.gcs.downloads import download
 from cacheproxy._daemon.server.gcs.requests import GcsRequest
 from cacheproxy._daemon.server.gcs.resumable import Sessions
 from cacheproxy._daemon.server.requests import parse_query
-from cacheproxy._daemon.server.statuses import NotModifiedError, not_implemented
+from cacheproxy._daemon.server.statuses import not_implemented
 from cacheproxy._protocol.errors import CacheProxyError, InvalidRequestError
 from cacheproxy._protocol.urls import make_url, percent_decode, shown
 
 # A handler gets the request, and the parts of its path after the first bucket and key, decoded.
 Handler = Callable[..., Awaitable[web.StreamResponse]]
 
-# Every other path is a bucket and a key of the XML API.
-_JSON_PATHS = tuple(f"{api}/storage/v1" for api in ("", "/download", "/upload", "/batch"))
 _BUCKET = "/storage/v1/b/<bucket>"
 _OBJECT = f"{_BUCKET}/o/<key>"
 _TARGET = "/b/<bucket>/o/<key>"
@@ -50,25 +48,21 @@ class GcsFront:
 
     async def answer(self, http: web.BaseRequest) -> web.StreamResponse:
         path, _, raw_query = http.raw_path.partition("?")
-        context, query = self._context, parse_query(raw_query)
+        query = parse_query(raw_query)
         if "X-HTTP-Method-Override" in http.headers:
             raise not_implemented("the header X-HTTP-Method-Override")
-        if not path.startswith(_JSON_PATHS):
-            return await xml_api.answer(context, http, path, query)
+        if not path.startswith(JSON_PATHS):
+            return await xml_api.answer(self._context, http, path, query)
         for pattern, methods in self._patterns:
             if http.method in methods and (found := pattern.fullmatch(path)):
                 bucket, *parts = map(percent_decode, found.groups())
                 url = make_url("gs", bucket, parts[0] if parts else "")
-                request = GcsRequest(context.service, context.bodies, http, url, query)
+                request = GcsRequest(self._context, http, url, query)
                 return await methods[http.method](request, *parts[1:])
         raise not_implemented(f"{http.method} {shown(path)}")
 
     def refuse(self, request: web.BaseRequest, error: CacheProxyError) -> web.StreamResponse:
-        if isinstance(error, NotModifiedError):
-            return web.Response(status=304)
-        if request.raw_path.startswith(_JSON_PATHS):
-            return json_refusal(error)
-        return xml_refusal(request, error)
+        return refusal(request, error)
 
     async def _upload(self, request: GcsRequest) -> web.Response:
         if request.query.get("upload_id"):

@@ -1,6 +1,7 @@
 """The metadata of an object, of a bucket, and of the objects in a listing of the JSON API."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
@@ -9,34 +10,34 @@ from cacheproxy._daemon.model import ListedObject, ObjectInfo
 from cacheproxy._daemon.origin.gcs.answers import Document, info_in
 from cacheproxy._daemon.origin.gcs.requests import bucket_path, object_path
 from cacheproxy._daemon.server.conditions import Conditions
-from cacheproxy._daemon.server.gcs.answers import json_response
-from cacheproxy._daemon.server.gcs.requests import GcsRequest, OtherGenerationError
-from cacheproxy._daemon.server.gcs.resources import relinked, resource_of
+from cacheproxy._daemon.server.gcs.answers import json_response, relinked, resource_of
+from cacheproxy._daemon.server.gcs.requests import GcsRequest, OtherGenerationError, Wanted
 from cacheproxy._daemon.server.objects import wants_recheck
-from cacheproxy._daemon.server.requests import whole_number
-from cacheproxy._protocol.errors import InvalidRequestError, NotFoundError, PreconditionFailedError
-from cacheproxy._protocol.urls import ObjectUrl, make_url, shown
+from cacheproxy._daemon.server.requests import choice, whole_number
+from cacheproxy._protocol.errors import NotFoundError, PreconditionFailedError
+from cacheproxy._protocol.urls import ObjectUrl, make_url
 
 _PAGE_KEYS = 1000
 _PLAIN = ("prefix", "delimiter", "pageToken", "maxResults")
 _FILTERS = ("startOffset", "endOffset", "matchGlob")
+_ON, _OFF = ("true", "1"), ("false", "0")
 _SWITCHES = ("versions", "includeTrailingDelimiter", "includeFoldersAsPrefixes")
 
 
 async def answer_object(request: GcsRequest) -> web.Response:
-    url, wanted = request.url, request.wanted()
+    url, wanted = request.url, Wanted(request)
     conditions = Conditions.of(request.http.headers, wanted.check)
     if not wanted.key_headers:
         try:
-            info = await _live(request, conditions, wants_recheck(request.http.headers))
+            info = await _live(request, conditions)
             return json_response(resource_of(request.root, url, info), {"ETag": info.etag})
         except (OtherGenerationError, NotFoundError):
             if not wanted.selection:
                 raise
-    look_up = partial(request.origin(wanted).look_up, object_path(url), url, {})
+    origin = request.origin().selecting(wanted.selection, wanted.key_headers)
+    look_up = partial(origin.look_up, object_path(url), url, {})
     resource = await request.service.forward(url, "read", lambda _: look_up())
-    info = info_in(resource, url)
-    conditions.check(info)
+    info = conditions.check(info_in(resource, url))
     return json_response(relinked(request.root, url, resource), {"ETag": info.etag})
 
 
@@ -53,7 +54,8 @@ async def answer_listing(request: GcsRequest) -> web.Response:
     prefix = make_url("gs", request.url.bucket, query.get("prefix", ""))
     asked = whole_number(query.get("maxResults", "0"), "maxResults")
     limit = min(asked or _PAGE_KEYS, _PAGE_KEYS)
-    if any(name in query for name in _FILTERS) or any(_is_set(query, name) for name in _SWITCHES):
+    switches = {choice(query[it].lower(), it, *_ON, *_OFF) for it in _SWITCHES if it in query}
+    if any(name in query for name in _FILTERS) or switches.intersection(_ON):
         query |= {"prefix": prefix.key, "maxResults": str(limit)}
         fields = await _selective_page(request, prefix, query)
     else:
@@ -84,20 +86,9 @@ async def _selective_page(
     return {**page, "items": items}
 
 
-async def _live(request: GcsRequest, conditions: Conditions, fresh: bool) -> ObjectInfo:
-    info = await request.service.stat(request.url, fresh=fresh, complete=True)
-    try:
-        conditions.check(info)
-    except PreconditionFailedError:
-        if fresh:
-            raise
-        # The client may know of a newer version than we do.
-        return await _live(request, conditions, True)
-    return info
-
-
-def _is_set(parameters: Mapping[str, str], name: str) -> bool:
-    value = parameters.get(name, "false").lower()
-    if value not in ("true", "false", "1", "0"):
-        raise InvalidRequestError(f"{name} is {shown(value, 40)}: use true or false")
-    return value in ("true", "1")
+async def _live(request: GcsRequest, conditions: Conditions) -> ObjectInfo:
+    if not wants_recheck(request.http.headers):
+        # If a condition fails, the client may know of a newer version than we do.
+        with suppress(PreconditionFailedError):
+            return conditions.check(await request.service.stat(request.url, complete=True))
+    return conditions.check(await request.service.stat(request.url, fresh=True, complete=True))

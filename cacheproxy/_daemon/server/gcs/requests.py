@@ -1,7 +1,7 @@
 """What a GCS request names and asks for, and the origin as that request selects it."""
 
 from collections.abc import Collection
-from typing import NamedTuple, cast
+from typing import cast
 
 import msgspec
 
@@ -9,7 +9,6 @@ from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.gcs.answers import KEY_HASH, Document
 from cacheproxy._daemon.origin.gcs.changes import Terms
 from cacheproxy._daemon.origin.gcs.origin import GcsOrigin
-from cacheproxy._daemon.server.bodies import Body
 from cacheproxy._daemon.server.requests import StoreRequest, whole_number
 from cacheproxy._daemon.server.statuses import NotModifiedError, not_implemented
 from cacheproxy._protocol.errors import InvalidRequestError, PreconditionFailedError
@@ -33,22 +32,44 @@ _IGNORED = frozenset(
 )
 
 
+class GcsRequest(StoreRequest):
+    """A request in the terms of the JSON API, into which one of the XML API is translated."""
+
+    def parameters(self, *known: str) -> dict[str, str]:
+        """Those of the known parameters that have a value. Any other refuses the request."""
+        self.allow(_IGNORED.union(known))
+        for name in _ACLS:
+            if self.query.get(name, "") not in _PRIVATE_ACLS:
+                raise not_implemented(f"the access list {shown(self.query[name], 60)}")
+        return {name: value for name, value in self.query.items() if value and name in known}
+
+    def terms(self, *known: str, headers: Collection[str] = CUSTOMER_KEY) -> Terms:
+        """Of a write, which always takes the conditions."""
+        return Terms(self.parameters(*CONDITIONS, *known), self.headers(headers))
+
+    async def fields(self) -> Document:
+        """The JSON object that is the body, if there is a body."""
+        return parse_fields(await self.body(MAX_FIELDS_BYTES, "send less metadata").read())
+
+    def origin(self) -> GcsOrigin:
+        """For what the cache cannot answer."""
+        return cast(GcsOrigin, self.service.origin("gs"))
+
+
 class OtherGenerationError(PreconditionFailedError):
     """The request names a generation that is not the live one, which only the origin can have."""
 
 
-class Wanted(NamedTuple):
+class Wanted:
     """Which generation a read wants, and on what conditions."""
 
-    # The generation and the conditions, by their parameters' names.
-    numbers: dict[str, str]
-    key_headers: dict[str, str]
-
-    @property
-    def selection(self) -> dict[str, str]:
-        """The query that names the generation, if one is named."""
+    def __init__(self, request: GcsRequest) -> None:
+        given = request.parameters("generation", *CONDITIONS)
+        self.numbers = {name: str(whole_number(text, name)) for name, text in given.items()}
+        self.key_headers = request.headers(CUSTOMER_KEY)
         generation = self.numbers.get("generation", "0")
-        return {} if generation == "0" else {"generation": generation}
+        # The query that names the generation, if one is named.
+        self.selection = {} if generation == "0" else {"generation": generation}
 
     def check(self, info: ObjectInfo) -> None:
         """Raise unless the request may have this version."""
@@ -70,37 +91,6 @@ class Wanted(NamedTuple):
                 )
         if any(numbers.get(f"if{name}NotMatch") == number for name, number in actual.items()):
             raise NotModifiedError(info)
-
-
-class GcsRequest(StoreRequest):
-    """A request in the terms of the JSON API, into which one of the XML API is translated."""
-
-    def parameters(self, *known: str) -> dict[str, str]:
-        """Those of the known parameters that have a value. Any other refuses the request."""
-        self.allow(_IGNORED.union(known))
-        for name in _ACLS:
-            if self.query.get(name, "") not in _PRIVATE_ACLS:
-                raise not_implemented(f"the access list {shown(self.query[name], 60)}")
-        return {name: value for name, value in self.query.items() if value and name in known}
-
-    def terms(self, *known: str, headers: Collection[str] = CUSTOMER_KEY) -> Terms:
-        """Of a write, which always takes the conditions."""
-        return Terms(self.parameters(*CONDITIONS, *known), self.headers(headers))
-
-    def wanted(self) -> Wanted:
-        given = self.parameters("generation", *CONDITIONS)
-        numbers = {name: str(whole_number(text, name)) for name, text in given.items()}
-        return Wanted(numbers, self.headers(CUSTOMER_KEY))
-
-    async def fields(self) -> Document:
-        """The JSON object that is the body, if there is a body."""
-        body = Body(self.http, self.bodies, MAX_FIELDS_BYTES, "send less metadata")
-        return parse_fields(await body.read())
-
-    def origin(self, wanted: Wanted | None = None) -> GcsOrigin:
-        """For what the cache cannot answer."""
-        origin = cast(GcsOrigin, self.service.origin("gs"))
-        return origin if wanted is None else origin.selecting(wanted.selection, wanted.key_headers)
 
 
 def parse_fields(text: bytes) -> Document:

@@ -13,8 +13,8 @@ from cacheproxy._daemon.origin.gcs.changes import CANCELLED, INCOMPLETE, Terms, 
 from cacheproxy._daemon.origin.pool import encode_query
 from cacheproxy._daemon.server.bodies import stream_body
 from cacheproxy._daemon.server.gcs import uploads
+from cacheproxy._daemon.server.gcs.answers import resource_response
 from cacheproxy._daemon.server.gcs.requests import CONDITIONS, GcsRequest
-from cacheproxy._daemon.server.gcs.resources import resource_response
 from cacheproxy._daemon.server.gcs.uploads import UPLOAD_PARAMETERS, Checksums, declared_checksums
 from cacheproxy._daemon.write.spool import Spool
 from cacheproxy._protocol.errors import InvalidRequestError

@@ -10,9 +10,9 @@ from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.gcs.answers import Document, hashes_in, info_in
 from cacheproxy._daemon.origin.gcs.changes import Terms
 from cacheproxy._daemon.server.bodies import stream_body
+from cacheproxy._daemon.server.gcs.answers import FIELD_OF_CHECKSUM, resource_response
 from cacheproxy._daemon.server.gcs.multipart import TwoParts
 from cacheproxy._daemon.server.gcs.requests import CUSTOMER_KEY, GcsRequest
-from cacheproxy._daemon.server.gcs.resources import FIELD_OF_CHECKSUM, resource_response
 from cacheproxy._daemon.server.statuses import not_implemented
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.urls import ObjectUrl, make_url, shown

@@ -1,7 +1,6 @@
 """The XML API, translated into the terms of the JSON API, which is all that the origin speaks."""
 
 from base64 import urlsafe_b64decode, urlsafe_b64encode
-from collections.abc import Iterable
 from itertools import pairwise
 
 import msgspec
@@ -15,6 +14,7 @@ from cacheproxy._daemon.origin.refusals import no_such_upload, unintelligible
 from cacheproxy._daemon.server.bodies import stream_body
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.gcs import changes
+from cacheproxy._daemon.server.gcs.answers import hash_header
 from cacheproxy._daemon.server.gcs.downloads import download
 from cacheproxy._daemon.server.gcs.metadata import answer_bucket
 from cacheproxy._daemon.server.gcs.requests import CUSTOMER_KEY, GcsRequest
@@ -57,7 +57,7 @@ async def answer(
     if path == "/":
         raise not_implemented("the listing of buckets")
     bucket, _, key = endpoint_path(path).partition("/")
-    request = GcsRequest(context.service, context.bodies, http, make_url("gs", bucket, key), {})
+    request = GcsRequest(context, http, make_url("gs", bucket, key), {})
     for name, value in query.items():
         if name not in _OLD_SIGNATURE and not name.lower().startswith(_FOR_US):
             request.query[name] = value
@@ -135,7 +135,7 @@ async def _put_part(request: GcsRequest) -> web.Response:
     # The offset is a guess, by which the cache cuts its blocks.
     part = Part(number, (number - 1) * size, size)
     tag = await objects.put_part(url, upload_id, part, chunks, declared.get("md5"))
-    hashes = _hash_header(checksums.digest.in_base64().items())
+    hashes = hash_header(checksums.digest.in_base64().items())
     return web.Response(headers={hdrs.ETAG: f'"{tag}"', **hashes})
 
 
@@ -203,12 +203,8 @@ def _version_headers(info: ObjectInfo) -> dict[str, str]:
         hdrs.ETAG: info.etag,
         "x-goog-generation": info.version,
         "x-goog-stored-content-length": str(info.size),
-        **_hash_header(info.checksums),
+        **hash_header(info.checksums),
     }
-
-
-def _hash_header(checksums: Iterable[tuple[str, str]]) -> dict[str, str]:
-    return {"x-goog-hash": ",".join(map("=".join, checksums))}
 
 
 _OPERATIONS: Operations[GcsRequest] = {

@@ -11,10 +11,9 @@ from aiohttp import web
 
 from cacheproxy._daemon.blocks import blocks_between
 from cacheproxy._daemon.read.stream import Read
-from cacheproxy._daemon.server.bodies import Body
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.native.documents import Document, Emptied, Fields, RangedEntry
-from cacheproxy._daemon.server.native.requests import checked_job, reply_lines
+from cacheproxy._daemon.server.native.requests import NativeRequest, checked_job
 from cacheproxy._daemon.server.objects import RESTARTS
 from cacheproxy._daemon.server.reply import Reply, next_piece
 from cacheproxy._protocol import frames
@@ -37,6 +36,7 @@ _MIN_WINDOW_OBJECTS = 4
 _MAX_OPENS_AHEAD = 2048
 # Tiny objects never fill a write, and would keep the event loop to themselves.
 _OBJECTS_PER_TURN = 32
+_LINES = f"Content-Type: {frames.CONTENT_TYPE}\r\n"
 
 
 class _Options(Fields):
@@ -50,13 +50,12 @@ class Batches:
         self.service = context.service
         # How many more reads all batches together may hold open ahead of need.
         self.spare_opens = min(_MAX_OPENS_AHEAD, 2 * context.connections.limit)
-        self._lines = f"{reply_lines(context)}Content-Type: {frames.CONTENT_TYPE}\r\n"
 
-    async def answer(self, context: Context, request: web.BaseRequest) -> web.StreamResponse:
-        window = _Window(self, *await _read_request(context, request))
+    async def answer(self, request: NativeRequest) -> web.StreamResponse:
+        window = _Window(self, *await _read_request(request))
         try:
-            with Reply(request, 200, self._lines, None, on_long_pause=window.release) as reply:
-                await self._send(request, reply, window)
+            with request.stream(_LINES, on_long_pause=window.release) as reply:
+                await self._send(request.http, reply, window)
                 return await reply.finish()
         finally:
             await window.close()
@@ -174,13 +173,11 @@ class _Window:
             task.result().close()
 
 
-async def _read_request(
-    context: Context, request: web.BaseRequest
-) -> tuple[list[str | RangedEntry], _Options]:
+async def _read_request(request: NativeRequest) -> tuple[list[str | RangedEntry], _Options]:
     cure = "split the batch"
     document = Document(_Options)
     entries: list[str | RangedEntry] = []
-    with Body(request, context.bodies, MAX_BATCH_REQUEST_BYTES, cure) as body:
+    with request.body(MAX_BATCH_REQUEST_BYTES, cure) as body:
         async for data in body:
             if run := document.feed(data):
                 entries += run.items

@@ -113,19 +113,20 @@ class Document(Generic[T]):
     def finish(self) -> T:
         """The fields other than the entries."""
         self._text.convert(b"", final=True)
-        if self._in_list:
-            self._decode_items(b"[" + self._unparsed)
-            raise self._fields.error(f"urls[{self.count}] is malformed")
         if self._closed and _SECOND_LIST.match(self._unparsed):
             raise self._fields.error("the body has urls twice")
-        return self._fields.decode(self._skeleton())
+        return self._decode_rest()
 
     @property
     def _in_list(self) -> bool:
         return self._opening is not None and not self._closed
 
-    def _skeleton(self) -> bytes:
-        return self._unparsed if self._opening is None else self._opening + b"]" + self._unparsed
+    def _decode_rest(self) -> T:
+        if self._in_list:
+            self._decode_items(b"[" + self._unparsed)
+            raise self._fields.error(f"urls[{self.count}] is malformed")
+        opening = b"" if self._opening is None else self._opening + b"]"
+        return self._fields.decode(opening + self._unparsed)
 
     def _take_run(self) -> Run | None:
         found = _RUN.match(self._unparsed)
@@ -146,10 +147,7 @@ class Document(Generic[T]):
     def _refuse_long_part(self) -> None:
         """Name what is wrong with the unparsed text, and failing that, its length."""
         try:
-            if self._in_list:
-                self._decode_items(b"[" + self._unparsed)
-            else:
-                self._fields.decode(self._skeleton())
+            self._decode_rest()
         except InvalidRequestError as error:
             if "truncated" not in str(error):
                 raise

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from functools import lru_cache, partial
+from functools import partial
 
 from aiohttp import web
 from multidict import istr
@@ -10,7 +10,7 @@ from multidict import istr
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.server import statuses
 from cacheproxy._daemon.server.context import Context
-from cacheproxy._daemon.server.headers import CONTENT_HEADERS, header_lines
+from cacheproxy._daemon.server.headers import content_lines, header_lines
 from cacheproxy._daemon.server.listener import connection_of
 from cacheproxy._daemon.server.native import manifests, status, writes
 from cacheproxy._daemon.server.native.batch import Batches
@@ -20,17 +20,17 @@ from cacheproxy._daemon.server.native.locate import Locator
 from cacheproxy._daemon.server.native.page import page
 from cacheproxy._daemon.server.native.requests import (
     INSTANCE,
+    NativeRequest,
     checked_job,
     json_response,
-    read_fields,
     reply_lines,
 )
 from cacheproxy._daemon.server.objects import Objects
 from cacheproxy._protocol.errors import CacheProxyError, error_to_json
 from cacheproxy._protocol.urls import STORES, parse_prefix, parse_url, percent_decode, shown
 
-# A handler gets the context, the request and the decoded parts of its path. What it returns is sent
-# as JSON, unless it is a response.
+# A handler gets the request and the decoded parts of its path. What it returns is sent as JSON,
+# unless it is a response.
 Handler = Callable[..., Awaitable[object]]
 
 _JOB = istr("X-Cacheproxy-Job")
@@ -56,8 +56,8 @@ class NativeFront:
         locator = Locator(context.service, context.bodies, reply_lines(context))
         self.routes: dict[str, dict[str, Handler]] = {
             "/v1/read": {"POST": Batches(context).answer},
-            "/v1/locate": {"POST": lambda _, request: locator.answer(request)},
-            "/v1/locate/blocks": {"POST": lambda _, request: locator.answer_for_blocks(request)},
+            "/v1/locate": {"POST": lambda request: locator.answer(request.http)},
+            "/v1/locate/blocks": {"POST": lambda request: locator.answer_for_blocks(request.http)},
             "/v1/list": {"GET": answer_listing},
             "/v1/manifests": {"POST": manifests.post},
             "/v1/manifests/<id>": {
@@ -97,7 +97,8 @@ class NativeFront:
             raise statuses.MethodNotAllowedError(request.method, _OBJECT_METHODS)
         url = _url_at(path)
         if request.method in _WRITE_METHODS:
-            return self._finished(await writes.answer(self._context, request, parse_url(url)))
+            write = NativeRequest(self._context, request)
+            return self._finished(await writes.answer(write, parse_url(url)))
         job = request.headers.get(_JOB)
         if job is not None:
             job = checked_job(percent_decode(job) or None)
@@ -127,14 +128,15 @@ class NativeFront:
                 if request.method not in methods:
                     raise statuses.MethodNotAllowedError(request.method, methods)
                 parts = map(percent_decode, found.groups())
-                return await methods[request.method](self._context, request, *parts)
+                return await methods[request.method](NativeRequest(self._context, request), *parts)
         raise statuses.NoSuchRouteError(
             f"nothing is served at {shown(path)}: objects are at /s3/<bucket>/<key> and "
             "/gs/<bucket>/<key>, and the daemon's state at /v1/status"
         )
 
     def _describe(self, info: ObjectInfo, is_part: bool) -> str:
-        return self._lines + _content_lines(info.headers)
+        # Checksums stay behind, since they do not hold for a range.
+        return self._lines + content_lines(info.headers, "application/octet-stream", _USER_METADATA)
 
     def _finished(self, result: object) -> web.StreamResponse:
         response = result if isinstance(result, web.StreamResponse) else json_response(result)
@@ -155,22 +157,12 @@ class MonitorFront(NativeFront):
         return await super().answer(request)
 
 
-async def _evict(context: Context, request: web.BaseRequest) -> dict[str, int]:
-    fields = await read_fields(context, request, _Eviction)
+async def _evict(request: NativeRequest) -> dict[str, int]:
+    fields = await request.fields(_Eviction)
     url = parse_prefix(fields.prefix)
-    objects, size = await context.service.evict(url, may_glob=fields.glob)
+    objects, size = await request.service.evict(url, may_glob=fields.glob)
     return {"objects": objects, "bytes": size}
 
 
 def _url_at(path: str) -> str:
     return f"{path[1:3]}://{percent_decode(path[4:])}"
-
-
-@lru_cache(maxsize=256)
-def _content_lines(headers: tuple[tuple[str, str], ...]) -> str:
-    """What describes the content. Checksums stay behind, since they do not hold for a range."""
-    passed = {"Content-Type": "application/octet-stream"}
-    for name, value in headers:
-        if name in CONTENT_HEADERS or name.startswith(_USER_METADATA):
-            passed[CONTENT_HEADERS.get(name, name)] = value
-    return header_lines(passed.items())

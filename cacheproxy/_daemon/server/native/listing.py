@@ -10,9 +10,7 @@ from aiohttp import web
 
 from cacheproxy._daemon.model import ListedObject
 from cacheproxy._daemon.origin.patterns import Listed
-from cacheproxy._daemon.server.context import Context
-from cacheproxy._daemon.server.native.requests import Query, reply_lines
-from cacheproxy._daemon.server.reply import Reply
+from cacheproxy._daemon.server.native.requests import NativeRequest
 from cacheproxy._daemon.service import CacheService
 from cacheproxy._protocol.errors import CacheProxyError, InvalidRequestError, error_to_json
 from cacheproxy._protocol.globs import has_wildcard
@@ -22,8 +20,8 @@ _Lines = list[dict[str, Any]]
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 
-async def answer_listing(context: Context, request: web.BaseRequest) -> web.StreamResponse:
-    service, query = context.service, Query(request, "url", "glob", "delimiter")
+async def answer_listing(request: NativeRequest) -> web.StreamResponse:
+    service, query = request.service, request.query("url", "glob", "delimiter")
     if "url" not in query:
         raise InvalidRequestError("say what to list: add ?url=s3://bucket/prefix, percent-encoded")
     url, may_glob = parse_prefix(query["url"]), query.is_true("glob", "true")
@@ -36,10 +34,10 @@ async def answer_listing(context: Context, request: web.BaseRequest) -> web.Stre
     pages = _one_level(service, url, delimiter) if delimiter else _all_objects(listed, may_glob)
     async with aclosing(pages):
         page = await anext(pages, None)
-        lines = f"{reply_lines(context)}Content-Type: application/x-ndjson\r\n"
+        lines = "Content-Type: application/x-ndjson\r\n"
         if listed.pattern.glob is not None:
             lines += f"X-Cacheproxy-Glob-Folder: {quote(str(listed.pattern.prefix), ':/')}\r\n"
-        with Reply(request, 200, lines, None) as reply:
+        with request.stream(lines) as reply:
             last: dict[str, Any] = {"end": True}
             try:
                 while page is not None:

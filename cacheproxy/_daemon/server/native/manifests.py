@@ -10,24 +10,21 @@ from aiohttp import web
 from cacheproxy._daemon.model import Entry
 from cacheproxy._daemon.server.bodies import Body
 from cacheproxy._daemon.server.completion import run_to_completion
-from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.listener import connection_of
 from cacheproxy._daemon.server.native import documents
 from cacheproxy._daemon.server.native.documents import Count, Document, Emptied, Fields, T
 from cacheproxy._daemon.server.native.requests import (
-    Query,
+    NativeRequest,
     checked_job,
     json_response,
-    read_fields,
-    reply_lines,
 )
-from cacheproxy._daemon.server.reply import Reply
 from cacheproxy._daemon.status import ManifestStatus
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.limits import MAX_MANIFEST_REQUEST_BYTES
 from cacheproxy._protocol.urls import parse_url, shown
 
 MAX_WAIT_S = 30.0
+_CURE = "post a part of the manifest, and add the rest at /v1/manifests/<id>/urls"
 _ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
@@ -49,15 +46,15 @@ class _Change(Fields):
     warm: bool
 
 
-async def post(context: Context, request: web.BaseRequest) -> web.Response:
-    with _body(context, request) as body:
+async def post(request: NativeRequest) -> web.Response:
+    with request.body(MAX_MANIFEST_REQUEST_BYTES, _CURE) as body:
         fields, runs = await _read_checked(body, Post)
         job = checked_job(fields.job)
         if fields.id is not None and not _ID.fullmatch(fields.id):
             raise InvalidRequestError(
                 f"{shown(fields.id)} is not a manifest id: use 1 to 64 letters, digits, '-' and '_'"
             )
-        posting = context.service.jobs.post(
+        posting = request.service.jobs.post(
             _entries(runs), job=job, manifest_id=fields.id, warm=fields.warm
         )
         # Cut short, the manifest would pass for the whole one when the client tries again.
@@ -65,41 +62,41 @@ async def post(context: Context, request: web.BaseRequest) -> web.Response:
     return json_response(status, 201, {"Location": f"/v1/manifests/{status.id}"})
 
 
-async def extend(context: Context, request: web.BaseRequest, manifest_id: str) -> ManifestStatus:
-    context.service.jobs.status(manifest_id)  # Refuse an unknown one before its body is sent.
-    with _body(context, request) as body:
+async def extend(request: NativeRequest, manifest_id: str) -> ManifestStatus:
+    request.service.jobs.status(manifest_id)  # Refuse an unknown one before its body is sent.
+    with request.body(MAX_MANIFEST_REQUEST_BYTES, _CURE) as body:
         fields, runs = await _read_checked(body, _Extension)
         return await run_to_completion(
-            context.service.jobs.extend(manifest_id, _entries(runs), at=fields.at)
+            request.service.jobs.extend(manifest_id, _entries(runs), at=fields.at)
         )
 
 
-async def get(context: Context, request: web.BaseRequest, manifest_id: str) -> ManifestStatus:
-    wait = Query(request, "wait").get("wait")
+async def get(request: NativeRequest, manifest_id: str) -> ManifestStatus:
+    wait = request.query("wait").get("wait")
     if wait is None:
-        return context.service.jobs.status(manifest_id)
+        return request.service.jobs.status(manifest_id)
     try:
         wait_s = float(wait)
     except ValueError:
         wait_s = -1
     if not wait_s >= 0:
         raise InvalidRequestError(f"wait={shown(wait)} is not a time: give seconds, such as 10")
-    connection_of(request).mark_dispensable()
-    return await context.service.jobs.wait(manifest_id, min(wait_s, MAX_WAIT_S))
+    connection_of(request.http).mark_dispensable()
+    return await request.service.jobs.wait(manifest_id, min(wait_s, MAX_WAIT_S))
 
 
-async def change(context: Context, request: web.BaseRequest, manifest_id: str) -> ManifestStatus:
-    if not (await read_fields(context, request, _Change)).warm:
+async def change(request: NativeRequest, manifest_id: str) -> ManifestStatus:
+    if not (await request.fields(_Change)).warm:
         raise InvalidRequestError("a warm-up cannot be paced again: cancel it, and post anew")
-    return context.service.jobs.warm(manifest_id)
+    return request.service.jobs.warm(manifest_id)
 
 
-async def cancel(context: Context, request: web.BaseRequest, manifest_id: str) -> ManifestStatus:
-    return context.service.jobs.cancel(manifest_id)
+async def cancel(request: NativeRequest, manifest_id: str) -> ManifestStatus:
+    return request.service.jobs.cancel(manifest_id)
 
 
-async def hold_job(context: Context, request: web.BaseRequest, name: str) -> web.StreamResponse:
-    connections = context.connections
+async def hold_job(request: NativeRequest, name: str) -> web.StreamResponse:
+    connections = request.context.connections
     displaced = connections.displaced
 
     def has_left() -> bool:
@@ -107,28 +104,23 @@ async def hold_job(context: Context, request: web.BaseRequest, name: str) -> web
         return connections.displaced == displaced
 
     with (
-        context.service.jobs.holding(name, has_left) as ended,
-        Reply(request, 200, reply_lines(context), None) as reply,
+        request.service.jobs.holding(name, has_left) as ended,
+        request.stream() as reply,
     ):
         await reply.flush()
-        connection_of(request).mark_dispensable()
+        connection_of(request.http).mark_dispensable()
         await ended.wait()
         return await reply.finish()
 
 
-async def expected(context: Context, request: web.BaseRequest) -> dict[str, bool]:
-    url, service = parse_url(Query(request, "url")["url"]), context.service
+async def expected(request: NativeRequest) -> dict[str, bool]:
+    url, service = parse_url(request.query("url")["url"]), request.service
     return {"expected": service.jobs.expects(str(service.allow(url)))}
 
 
-async def close_job(context: Context, request: web.BaseRequest, name: str) -> web.Response:
-    context.service.jobs.close_job(name)
+async def close_job(request: NativeRequest, name: str) -> web.Response:
+    request.service.jobs.close_job(name)
     return web.Response(status=204)
-
-
-def _body(context: Context, request: web.BaseRequest) -> Body:
-    cure = "post a part of the manifest, and add the rest at /v1/manifests/<id>/urls"
-    return Body(request, context.bodies, MAX_MANIFEST_REQUEST_BYTES, cure)
 
 
 async def _read_checked(body: Body, fields: type[T]) -> tuple[T, deque[bytes]]:

@@ -21,34 +21,28 @@ from cacheproxy._protocol.urls import STORES
 _NO_REQUESTS = dict.fromkeys(("get", "stat", "list", "write"), 0)
 _MANIFEST_STATES = ("running", "ahead", "full", "done")
 _BOUNDS = [*map(floatToGoString, BUCKET_BOUNDS_S), "+Inf"]
-_FAMILIES = {
-    "counter": CounterMetricFamily,
-    "gauge": GaugeMetricFamily,
-    "histogram": HistogramMetricFamily,
-}
 _PROCESS = ProcessCollector(registry=None)
 
 
 class Reading:
-    def __init__(self, kind: str, name: str, value: object, *labels: str, help: str) -> None:
+    def __init__(self, kind: Any, name: str, value: object, *labels: str, help: str) -> None:
         """``value`` is a number or ``Durations``, within one mapping for each label."""
-        self.type, self.name, self.labels, self.help = kind, name, labels, help
-        self._value = value
+        family = self._family = kind(name, help, labels=labels)
+        self.name, self.type, self.labels, self.help = name, family.type, labels, help
+        for label_values, each in _series(value):
+            if kind is HistogramMetricFamily:
+                buckets = list(zip(_BOUNDS, accumulate(each.counts), strict=True))
+                family.add_metric(label_values, buckets, each.total_s)
+            else:
+                family.add_metric(label_values, each)
 
     def collect(self) -> list[Metric]:
-        family: Any = _FAMILIES[self.type](self.name, self.help, labels=self.labels)
-        for label_values, value in _series(self._value):
-            if self.type == "histogram":
-                buckets = list(zip(_BOUNDS, accumulate(value.counts), strict=True))
-                family.add_metric(label_values, buckets, value.total_s)
-            else:
-                family.add_metric(label_values, value)
-        return [family]
+        return [self._family]
 
 
-_counter = partial(Reading, "counter")
-_gauge = partial(Reading, "gauge")
-_histogram = partial(Reading, "histogram")
+_counter = partial(Reading, CounterMetricFamily)
+_gauge = partial(Reading, GaugeMetricFamily)
+_histogram = partial(Reading, HistogramMetricFamily)
 
 
 def readings(context: Context) -> list[Reading]:

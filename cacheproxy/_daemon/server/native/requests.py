@@ -1,15 +1,15 @@
-"""What the routes share: a request's query, job and short JSON body, and the answer's headers."""
+"""A request to the native API: its query, its job, a short JSON body, and its answer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 from aiohttp import web
 
-from cacheproxy._daemon.server.bodies import Body
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.headers import INERT_LINES
 from cacheproxy._daemon.server.native.documents import MAX_PART_BYTES, T, Utf8
-from cacheproxy._daemon.server.requests import parse_query
+from cacheproxy._daemon.server.reply import Reply
+from cacheproxy._daemon.server.requests import Request, choice, parse_query
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.limits import MAX_JOB_NAME_CHARS
 from cacheproxy._protocol.urls import shown
@@ -20,22 +20,33 @@ INSTANCE = "X-Cacheproxy-Instance"
 class Query(dict[str, str]):
     """To index it refuses a request that lacks the parameter."""
 
-    def __init__(self, request: web.BaseRequest, *known: str) -> None:
-        super().__init__(parse_query(request.raw_path.partition("?")[2]))
-        for name in self:
+    def __missing__(self, name: str) -> str:
+        raise InvalidRequestError(f"the query lacks {name}=: add it, percent-encoded")
+
+    def is_true(self, name: str, default: str) -> bool:
+        return choice(self.get(name, default), name, "true", "false") == "true"
+
+
+class NativeRequest(Request):
+    def query(self, *known: str) -> Query:
+        query = Query(parse_query(self.http.raw_path.partition("?")[2]))
+        for name in query:
             if name not in known:
                 raise InvalidRequestError(
                     f"{shown(name)} is not a parameter of this route: use {', '.join(known)}, "
                     "and percent-encode any '&' in a value"
                 )
+        return query
 
-    def __missing__(self, name: str) -> str:
-        raise InvalidRequestError(f"the query lacks {name}=: add it, percent-encoded")
+    async def fields(self, kind: type[T], limit_bytes: int = MAX_PART_BYTES) -> T:
+        """Decode a body that has no list of URLs."""
+        text = await self.body(limit_bytes, kind.cure).read()
+        return kind.decode(Utf8().convert(text, final=True))
 
-    def is_true(self, name: str, default: str) -> bool:
-        if (value := self.get(name, default)) not in ("true", "false"):
-            raise InvalidRequestError(f"{name}={shown(value)} is not a choice: use true or false")
-        return value == "true"
+    def stream(self, lines: str = "", on_long_pause: Callable[[], None] | None = None) -> Reply:
+        """An answer of unknown length."""
+        lines = reply_lines(self.context) + lines
+        return Reply(self.http, 200, lines, None, on_long_pause=on_long_pause)
 
 
 def checked_job(name: str | None) -> str | None:
@@ -44,14 +55,6 @@ def checked_job(name: str | None) -> str | None:
             f"the job's name has {len(name)} characters: use 1 to {MAX_JOB_NAME_CHARS}"
         )
     return name
-
-
-async def read_fields(
-    context: Context, request: web.BaseRequest, fields: type[T], limit_bytes: int = MAX_PART_BYTES
-) -> T:
-    """Decode a body that has no list of URLs."""
-    text = await Body(request, context.bodies, limit_bytes, fields.cure).read()
-    return fields.decode(Utf8().convert(text, final=True))
 
 
 def reply_lines(context: Context) -> str:

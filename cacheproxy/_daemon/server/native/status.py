@@ -8,14 +8,14 @@ from typing import Any
 from aiohttp import web
 
 from cacheproxy._daemon.counters import OriginCounters
-from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.native.metrics import exposition
+from cacheproxy._daemon.server.native.requests import NativeRequest
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
-async def status(context: Context, request: web.BaseRequest) -> object:
-    service, counters = context.service, context.service.counters
+async def status(request: NativeRequest) -> object:
+    context, service, counters = request.context, request.service, request.service.counters
     return {
         "version": context.version,
         "instance": context.instance,
@@ -40,22 +40,24 @@ async def status(context: Context, request: web.BaseRequest) -> object:
     }
 
 
-async def history(context: Context, request: web.BaseRequest) -> object:
-    samples = [*context.history.samples, context.history.now()]
+async def history(request: NativeRequest) -> object:
+    samples = [*request.context.history.samples, request.context.history.now()]
     return {"columns": list(samples[0]), "samples": [list(it.values()) for it in samples]}
 
 
-async def metrics(context: Context, request: web.BaseRequest) -> web.Response:
-    return web.Response(body=exposition(context), headers={"Content-Type": _PROMETHEUS_TEXT})
+async def metrics(request: NativeRequest) -> web.Response:
+    return web.Response(
+        body=exposition(request.context), headers={"Content-Type": _PROMETHEUS_TEXT}
+    )
 
 
-async def alive(context: Context, request: web.BaseRequest) -> web.Response:
+async def alive(request: NativeRequest) -> web.Response:
     return web.Response(body=b"ok\n", content_type="text/plain")
 
 
-async def ready(context: Context, request: web.BaseRequest) -> web.Response:
-    context.guards.check_serving()
-    return await alive(context, request)
+async def ready(request: NativeRequest) -> web.Response:
+    request.context.guards.check_serving()
+    return await alive(request)
 
 
 def _core_wait_s() -> float | None:

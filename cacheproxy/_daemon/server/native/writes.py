@@ -14,9 +14,8 @@ from msgspec import Meta, Struct, field
 
 from cacheproxy._daemon.origin.base import ABSENT, Part, WriteOptions, Written
 from cacheproxy._daemon.server.bodies import stream_body
-from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.native.documents import Fields
-from cacheproxy._daemon.server.native.requests import Query, read_fields
+from cacheproxy._daemon.server.native.requests import NativeRequest
 from cacheproxy._daemon.server.requests import part_number, whole_number
 from cacheproxy._protocol.errors import InvalidRequestError, LimitExceededError
 from cacheproxy._protocol.urls import ObjectUrl, parse_prefix, parse_url, shown
@@ -52,76 +51,75 @@ class _Finish(_Start, kw_only=True):
     parts: Annotated[list[_SentPart], Meta(min_length=1, max_length=MAX_PARTS)]
 
 
-async def answer(context: Context, request: web.BaseRequest, url: ObjectUrl) -> object:
-    context.service.writes.check(url)
-    if request.raw_path.partition("?")[2]:
+async def answer(request: NativeRequest, url: ObjectUrl) -> object:
+    request.service.writes.check(url)
+    if request.http.raw_path.partition("?")[2]:
         # A read ignores it. Here that would overwrite or delete some other object.
         raise InvalidRequestError("a write takes no query: write a '?' in a key as %3F")
-    options = await _options(context, url, request.headers.items())
-    if request.method == "DELETE":
+    options = await _options(request, url, request.http.headers.items())
+    if request.http.method == "DELETE":
         if options.if_version is not None:
             raise InvalidRequestError(
                 "a delete takes no condition here: drop it, or use the S3 or GCS port"
             )
-        await context.service.object_writes.delete(url)
+        await request.service.object_writes.delete(url)
         return {"url": str(url)}
-    size, md5, chunks = _body_size(request), _body_md5(request), stream_body(request)
-    written = await context.service.object_writes.put(url, chunks, size, options, md5)
+    size, md5 = _body_size(request.http), _body_md5(request.http)
+    chunks = stream_body(request.http)
+    written = await request.service.object_writes.put(url, chunks, size, options, md5)
     return _describe(url, size, written)
 
 
-async def checksums(context: Context, request: web.BaseRequest) -> object:
-    query = Query(request, "url", "fresh")
+async def checksums(request: NativeRequest) -> object:
+    query = request.query("url", "fresh")
     url, fresh = parse_url(query["url"]), query.is_true("fresh", "false")
-    info = await context.service.stat(url, fresh=fresh, complete=True)
+    info = await request.service.stat(url, fresh=fresh, complete=True)
     return {"etag": info.etag, "checksums": dict(info.checksums)}
 
 
-async def check(context: Context, request: web.BaseRequest) -> object:
-    url = parse_prefix(Query(request, "url")["url"])
-    context.service.writes.check(url)
+async def check(request: NativeRequest) -> object:
+    url = parse_prefix(request.query("url")["url"])
+    request.service.writes.check(url)
     return {"url": str(url)}
 
 
-async def start_upload(context: Context, request: web.BaseRequest) -> object:
-    _, url, options = await _read(context, request, _Start)
-    return (await context.service.object_writes.start_upload(url, options))._asdict()
+async def start_upload(request: NativeRequest) -> object:
+    _, url, options = await _read(request, _Start)
+    return (await request.service.object_writes.start_upload(url, options))._asdict()
 
 
-async def put_part(context: Context, request: web.BaseRequest, upload_id: str) -> object:
-    query = Query(request, "url", "part", "offset")
+async def put_part(request: NativeRequest, upload_id: str) -> object:
+    query = request.query("url", "part", "offset")
     url = parse_url(query["url"])
     offset = whole_number(query["offset"], "offset", range(MAX_PARTS * MAX_BODY_BYTES + 1))
-    part = Part(part_number(query["part"]), offset, _body_size(request))
-    chunks, md5 = stream_body(request), _body_md5(request)
-    tag = await context.service.object_writes.put_part(url, upload_id, part, chunks, md5)
+    part = Part(part_number(query["part"]), offset, _body_size(request.http))
+    chunks, md5 = stream_body(request.http), _body_md5(request.http)
+    tag = await request.service.object_writes.put_part(url, upload_id, part, chunks, md5)
     return {"size": part.size, "tag": tag}
 
 
-async def finish_upload(context: Context, request: web.BaseRequest, upload_id: str) -> object:
-    fields, url, options = await _read(context, request, _Finish)
+async def finish_upload(request: NativeRequest, upload_id: str) -> object:
+    fields, url, options = await _read(request, _Finish)
     offsets = list(accumulate((part.size for part in fields.parts), initial=0))
     parts = [Part(n + 1, offsets[n], it.size, it.tag) for n, it in enumerate(fields.parts)]
-    written = await context.service.object_writes.finish_upload(url, upload_id, parts, options)
+    written = await request.service.object_writes.finish_upload(url, upload_id, parts, options)
     return _describe(url, offsets[-1], written)
 
 
-async def abort_upload(context: Context, request: web.BaseRequest, upload_id: str) -> object:
-    url = parse_url(Query(request, "url")["url"])
-    await context.service.object_writes.abort_upload(url, upload_id)
+async def abort_upload(request: NativeRequest, upload_id: str) -> object:
+    url = parse_url(request.query("url")["url"])
+    await request.service.object_writes.abort_upload(url, upload_id)
     return {"url": str(url)}
 
 
-async def _read(
-    context: Context, request: web.BaseRequest, kind: type[T]
-) -> tuple[T, ObjectUrl, WriteOptions]:
-    fields = await read_fields(context, request, kind, _MAX_JSON_BYTES)
+async def _read(request: NativeRequest, kind: type[T]) -> tuple[T, ObjectUrl, WriteOptions]:
+    fields = await request.fields(kind, _MAX_JSON_BYTES)
     url = parse_url(fields.url)
-    return fields, url, await _options(context, url, fields.headers.items())
+    return fields, url, await _options(request, url, fields.headers.items())
 
 
 async def _options(
-    context: Context, url: ObjectUrl, headers: Iterable[tuple[str, str]]
+    request: NativeRequest, url: ObjectUrl, headers: Iterable[tuple[str, str]]
 ) -> WriteOptions:
     stored: dict[str, str] = {}
     metadata: dict[str, str] = {}
@@ -146,7 +144,7 @@ async def _options(
         )
     version = ABSENT if conditions else None
     if "if-match" in conditions:
-        version = await context.service.object_writes.version_with(url, conditions["if-match"])
+        version = await request.service.object_writes.version_with(url, conditions["if-match"])
     return WriteOptions(
         headers=tuple(stored.items()), metadata=tuple(metadata.items()), if_version=version
     )

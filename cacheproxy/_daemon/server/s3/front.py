@@ -7,10 +7,9 @@ from cacheproxy._daemon.origin.s3.origin import as_s3
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.requests import Operations, StoreRequest, dispatch
 from cacheproxy._daemon.server.s3 import listing, writes
-from cacheproxy._daemon.server.s3.arguments import COPY_SOURCE
 from cacheproxy._daemon.server.s3.documents import as_text, error_response, xml_response
 from cacheproxy._daemon.server.s3.reads import read
-from cacheproxy._daemon.server.s3.requests import EXPECTED_OWNER, parse_request
+from cacheproxy._daemon.server.s3.requests import COPY_SOURCE, EXPECTED_OWNER, parse_request
 from cacheproxy._protocol.errors import CacheProxyError
 
 

@@ -1,6 +1,6 @@
 """ListObjects, versions 1 and 2. The XML API of GCS lists in the same way."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from urllib.parse import quote_plus
 
@@ -8,10 +8,9 @@ from aiohttp import web
 
 from cacheproxy._daemon.model import ListedObject, ListPage
 from cacheproxy._daemon.server.headers import iso_date
-from cacheproxy._daemon.server.requests import StoreRequest, whole_number
+from cacheproxy._daemon.server.requests import StoreRequest, choice, whole_number
 from cacheproxy._daemon.server.s3.documents import as_text, elements, xml_response
-from cacheproxy._protocol.errors import InvalidRequestError
-from cacheproxy._protocol.urls import make_url, shown
+from cacheproxy._protocol.urls import make_url
 
 _BOTH = ("prefix", "delimiter", "max-keys", "encoding-type")
 PARAMETERS = frozenset(
@@ -25,8 +24,8 @@ async def answer_listing(request: StoreRequest) -> web.Response:
     prefix = make_url(bucket.store, bucket.bucket, query.get("prefix", ""))
     delimiter = query.get("delimiter", "")
     max_keys = whole_number(query.get("max-keys") or str(_PAGE_KEYS), "max-keys")
-    is_v2 = _choice(query, "list-type", "2")
-    is_encoded = _choice(query, "encoding-type", "url")
+    is_v2 = choice(query.get("list-type", ""), "list-type", "2", "")
+    is_encoded = choice(query.get("encoding-type", ""), "encoding-type", "url", "")
     token = (query.get("continuation-token") or None) if is_v2 else None
     start_after = query.get("start-after" if is_v2 else "marker", "")
 
@@ -69,13 +68,6 @@ async def answer_listing(request: StoreRequest) -> web.Response:
         for folder in page.prefixes
     ]
     return xml_response("ListBucketResult", elements(**fields) + "".join(entries))
-
-
-def _choice(query: Mapping[str, str], name: str, only_value: str) -> bool:
-    value = query.get(name, "")
-    if value not in ("", only_value):
-        raise InvalidRequestError(f"{name} is {shown(value, 40)}: leave it out or use {only_value}")
-    return bool(value)
 
 
 def _entry(listed: ListedObject, spell: Callable[[str], str]) -> str:

@@ -42,7 +42,7 @@ class Listed(NamedTuple):
 
 
 async def read_list(request: StoreRequest, checksums: dict[str, str], shape: Shape) -> Listed:
-    payload, budget = Payload(request), request.bodies
+    payload, budget = Payload(request), request.context.bodies
     if payload.size > _MAX_BYTES:
         raise LimitExceededError(f"the XML is longer than {_MAX_BYTES:,} bytes: list fewer entries")
     reader = _Reader(shape)

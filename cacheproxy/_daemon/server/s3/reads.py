@@ -4,16 +4,20 @@ The cache holds one version of each key, and none that takes a customer's key to
 for anything else goes to the origin with its headers checked, and its body is not kept.
 """
 
-from collections.abc import Iterable
 from contextlib import closing, suppress
-from functools import lru_cache, partial
+from functools import partial
 
 from aiohttp import hdrs, web
 
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.s3.forwarding import PassedAnswer
 from cacheproxy._daemon.origin.s3.origin import as_s3
-from cacheproxy._daemon.server.headers import CONTENT_HEADERS, OBJECT_LINES, header_lines
+from cacheproxy._daemon.server.headers import (
+    CONTENT_HEADERS,
+    OBJECT_LINES,
+    content_lines,
+    header_lines,
+)
 from cacheproxy._daemon.server.objects import Objects
 from cacheproxy._daemon.server.reply import Reply, next_piece
 from cacheproxy._daemon.server.requests import StoreRequest
@@ -81,14 +85,9 @@ async def _part(request: StoreRequest) -> web.StreamResponse:
 
 
 async def _from_origin(request: StoreRequest) -> web.StreamResponse:
-    with (
-        closing(await _ask(request, request.http.method)) as answer,
-        _reply(request, answer, "X-Cache: bypass\r\n") as reply,
-    ):
-        while piece := await request.service.forward_piece(answer.read):
-            reply.add(piece)
-            await reply.flush()
-        return await reply.finish()
+    with closing(await _ask(request, request.http.method)) as answer:
+        source = partial(request.service.forward_piece, answer.read)
+        return await _reply(request, answer, "X-Cache: bypass\r\n").pass_on(source)
 
 
 async def _ask(request: StoreRequest, method: str) -> PassedAnswer:
@@ -109,17 +108,10 @@ def _reply(request: StoreRequest, answer: PassedAnswer, lines: str) -> Reply:
 
 
 def _describe(request: StoreRequest, info: ObjectInfo, is_partial: bool) -> str:
-    overrides = {_OVERRIDES[name]: v for name, v in request.query.items() if name in _OVERRIDES}
-    lines = _object_lines((*info.headers, *overrides.items()) if overrides else info.headers)
+    overrides = [(_OVERRIDES[name], v) for name, v in request.query.items() if name in _OVERRIDES]
+    lines = content_lines((*info.headers, *overrides), "binary/octet-stream", "")
     # A client would test a range against the whole object's checksum, and fail.
     if request.amz.get(_CHECKSUM_MODE) == "ENABLED" and info.checksums and not is_partial:
         lines += header_lines((f"x-amz-checksum-{name}", value) for name, value in info.checksums)
         lines += "x-amz-checksum-type: FULL_OBJECT\r\n"
     return lines
-
-
-@lru_cache(maxsize=256)
-def _object_lines(headers: Iterable[tuple[str, str]]) -> str:
-    shown = {"Content-Type": "binary/octet-stream"}
-    shown.update((CONTENT_HEADERS.get(name, name), value) for name, value in headers)
-    return header_lines(shown.items())

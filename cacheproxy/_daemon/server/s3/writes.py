@@ -1,6 +1,6 @@
 """S3's writes. Each goes to the origin as the same operation, and is answered only after it."""
 
-from collections.abc import AsyncIterable, Collection, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Mapping
 from functools import partial
 from urllib.parse import quote
 from xml.etree.ElementTree import SubElement
@@ -11,18 +11,27 @@ from cacheproxy._daemon.fill.checksums import Digest
 from cacheproxy._daemon.origin.refusals import no_such_upload
 from cacheproxy._daemon.origin.s3.origin import as_s3
 from cacheproxy._daemon.origin.s3.trailers import with_trailer
-from cacheproxy._daemon.origin.s3.writes import Acknowledgement, Result
+from cacheproxy._daemon.origin.s3.writes import Acknowledgement, Headers, Result
 from cacheproxy._daemon.origin.streams import RequestBody
 from cacheproxy._daemon.server.bodies import invite_body
+from cacheproxy._daemon.server.headers import INERT_LINES, header_lines
+from cacheproxy._daemon.server.reply import Reply
 from cacheproxy._daemon.server.requests import StoreRequest, part_number
-from cacheproxy._daemon.server.s3 import arguments
-from cacheproxy._daemon.server.s3.documents import document, elements
+from cacheproxy._daemon.server.s3 import requests
+from cacheproxy._daemon.server.s3.documents import (
+    DECLARATION,
+    document,
+    elements,
+    inner_xml,
+    xml_response,
+)
 from cacheproxy._daemon.server.s3.lists import DELETIONS, PARTS, entries_xml, read_list
 from cacheproxy._daemon.server.s3.payload import CHECKSUM_HEADERS, SHA256, Payload
 from cacheproxy._daemon.server.s3.requests import CUSTOMER_KEY, object_url
-from cacheproxy._daemon.server.s3.results import OnWait, acknowledged, answer_slowly, answer_with
 from cacheproxy._daemon.server.statuses import s3_status_of
 from cacheproxy._protocol.errors import CacheProxyError
+
+OnWait = Callable[[Headers], Awaitable[None]]
 
 _OF_PART = ("uploadId", "partNumber")
 
@@ -32,7 +41,7 @@ class _Write:
 
     def __init__(self, request: StoreRequest, names: Collection[str], *parameters: str) -> None:
         """Make every refusal that needs no body."""
-        self.headers = arguments.passed_headers(request, names, parameters)
+        self.headers = requests.passed_headers(request, names, parameters)
         self.may_cache = CUSTOMER_KEY.isdisjoint(self.headers)
         self._request, self._url = request, request.url
         self._writes = request.service.writes
@@ -65,40 +74,40 @@ class _Write:
     async def delete(self) -> web.Response:
         invite_body(self._request.http)
         send = partial(self._writer.send, "DELETE", self._url, self.headers, self._request.query)
-        return acknowledged(await self._writes.send(self._url, send), 204)
+        return _acknowledged(await self._writes.send(self._url, send), 204)
 
 
 async def put(request: StoreRequest) -> web.Response:
-    write, writes = _Write(request, arguments.PUT), request.service.writes
+    write, writes = _Write(request, requests.PUT), request.service.writes
     payload = Payload(request)
     with writes.spool(request.url) as spool:
         async with writes.changing(request.url) as change:
             done = await write.put(payload, spool.tee(payload) if write.may_cache else payload)
             if write.may_cache:
                 change.keep(spool, done.etag)
-    return acknowledged(done)
+    return _acknowledged(done)
 
 
 async def copy(request: StoreRequest) -> web.StreamResponse:
-    write = _Write(request, arguments.COPY)
-    request.service.allow(arguments.take_source(write.headers))
+    write = _Write(request, requests.COPY)
+    request.service.allow(requests.take_source(write.headers))
     invite_body(request.http)
 
     async def work(on_wait: OnWait) -> Result:
         async with request.service.writes.changing(request.url):
             return await write.ask("CopyObjectResult", None, on_wait)
 
-    return await answer_slowly(request.http, work)
+    return await _answer_slowly(request.http, work)
 
 
 async def delete(request: StoreRequest) -> web.Response:
-    write = _Write(request, arguments.DELETE, "versionId")
+    write = _Write(request, requests.DELETE, "versionId")
     async with request.service.writes.changing(request.url):
         return await write.delete()
 
 
 async def delete_many(request: StoreRequest) -> web.Response:
-    headers = arguments.passed_headers(request, CHECKSUM_HEADERS, ("delete",))
+    headers = requests.passed_headers(request, CHECKSUM_HEADERS, ("delete",))
     checksums = {name: headers.pop(name) for name in CHECKSUM_HEADERS & headers.keys()}
     listed, writes = await read_list(request, checksums, DELETIONS), request.service.writes
     urls, allowed, refused = [], [], []
@@ -127,42 +136,42 @@ async def delete_many(request: StoreRequest) -> web.Response:
         SubElement(failure, "Key").text = key
         SubElement(failure, "Code").text = s3_status_of(refusal)[1]
         SubElement(failure, "Message").text = str(refusal)
-    return answer_with(result)
+    return _answer_with(result)
 
 
 async def start_upload(request: StoreRequest) -> web.Response:
-    write = _Write(request, arguments.START_UPLOAD, "uploads")
+    write = _Write(request, requests.START_UPLOAD, "uploads")
     invite_body(request.http)
-    return answer_with(await write.ask("InitiateMultipartUploadResult"))
+    return _answer_with(await write.ask("InitiateMultipartUploadResult"))
 
 
 async def put_part(request: StoreRequest) -> web.Response:
-    write = _Write(request, arguments.PUT_PART, *_OF_PART)
+    write = _Write(request, requests.PUT_PART, *_OF_PART)
     upload_id, number = request.query["uploadId"], part_number(request.query.get("partNumber", ""))
     payload, uploads = Payload(request), request.service.writes.uploads
     if not write.may_cache:
-        return acknowledged(await write.put(payload, payload))
+        return _acknowledged(await write.put(payload, payload))
     with uploads.new_part(request.url, upload_id, number, payload.size) as spool:
         done = await write.put(payload, spool.tee(payload))
         uploads.keep_part(request.url, upload_id, number, done.etag, spool)
-    return acknowledged(done)
+    return _acknowledged(done)
 
 
 async def copy_part(request: StoreRequest) -> web.StreamResponse:
-    write = _Write(request, arguments.COPY_PART, *_OF_PART)
+    write = _Write(request, requests.COPY_PART, *_OF_PART)
     part_number(request.query.get("partNumber", ""))
-    request.service.allow(arguments.take_source(write.headers))
+    request.service.allow(requests.take_source(write.headers))
     invite_body(request.http)
-    return await answer_slowly(request.http, partial(write.ask, "CopyPartResult", None))
+    return await _answer_slowly(request.http, partial(write.ask, "CopyPartResult", None))
 
 
 async def list_parts(request: StoreRequest) -> web.Response:
     write = _Write(request, CUSTOMER_KEY, "uploadId", "max-parts", "part-number-marker")
-    return answer_with(await write.ask("ListPartsResult"))
+    return _answer_with(await write.ask("ListPartsResult"))
 
 
 async def complete_upload(request: StoreRequest) -> web.StreamResponse:
-    write, writes = _Write(request, arguments.COMPLETE, "uploadId"), request.service.writes
+    write, writes = _Write(request, requests.COMPLETE, "uploadId"), request.service.writes
     entries = (await read_list(request, request.headers(("content-md5",)), PARTS)).entries
     parts = [(part_number(part["PartNumber"]), part["ETag"]) for part in entries]
     body = document(PARTS.root, entries_xml(PARTS, entries))
@@ -177,10 +186,55 @@ async def complete_upload(request: StoreRequest) -> web.StreamResponse:
             location.text = request.root + quote(request.http.raw_path.partition("?")[0], "/%")
         return result
 
-    return await answer_slowly(request.http, work)
+    return await _answer_slowly(request.http, work)
 
 
 async def abort_upload(request: StoreRequest) -> web.Response:
     write = _Write(request, (), "uploadId")
     request.service.writes.uploads.drop(request.url, request.query["uploadId"])
     return await write.delete()
+
+
+async def _answer_slowly(
+    request: web.BaseRequest, work: Callable[[OnWait], Awaitable[Result]]
+) -> web.StreamResponse:
+    """Pass on the origin's signs of life, so that the client's own timeout does not fire.
+
+    The first one commits us to a 200. As on S3, a failure after it is told in the body.
+    """
+    reply: Reply | None = None
+
+    async def on_wait(headers: Headers) -> None:
+        nonlocal reply
+        if reply is None:
+            lines = header_lines(_own(headers)) + "Content-Type: application/xml\r\n" + INERT_LINES
+            reply = Reply(request, 200, lines, None)
+            reply.add(DECLARATION)
+        reply.add(b" ")
+        await reply.flush()
+
+    try:
+        result = await work(on_wait)
+    except CacheProxyError as error:
+        if reply is None:
+            raise
+        body = document("Error", elements(Code=s3_status_of(error)[1], Message=str(error)))
+    else:
+        if reply is None:
+            return _answer_with(result)
+        body = document(result.document.tag, inner_xml(result.document))
+    reply.add(body.removeprefix(DECLARATION))
+    return await reply.finish()
+
+
+def _answer_with(result: Result) -> web.Response:
+    return xml_response(result.document.tag, inner_xml(result.document), _own(result.headers))
+
+
+def _acknowledged(done: Acknowledgement, status: int = 200) -> web.Response:
+    etag = [("ETag", done.etag)] if done.etag else []
+    return web.Response(status=status, headers=_own(done.headers) + etag)
+
+
+def _own(headers: Headers) -> Headers:
+    return [(name, value) for name, value in headers if name.startswith("x-amz-")]

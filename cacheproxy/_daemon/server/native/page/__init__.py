@@ -7,10 +7,10 @@ from importlib.resources import files
 
 from aiohttp import web
 
-from cacheproxy._daemon.server.context import Context
+from cacheproxy._daemon.server.native.requests import NativeRequest
 
 
-async def page(context: Context, request: web.BaseRequest) -> web.Response:
+async def page(request: NativeRequest) -> web.Response:
     body, policy = _page()
     headers = {"Content-Type": "text/html; charset=utf-8", "Content-Security-Policy": policy}
     return web.Response(body=body, headers=headers)
