@@ -65,7 +65,7 @@ def test_so_it_does_on_a_real_server(request, start_daemon, server):
         assert file.read() == b"body"
     assert daemon.metrics().total("cacheproxy_origin_requests_total") == 1
     # That one answer has brought the checksum.
-    assert daemon.service.cache.objects[file.info.url].info.checksums
+    assert daemon.service.cache.get(file.info.url).info.checksums
 
 
 def test_a_cold_file_is_held_against_the_origins_checksum(client, bucket, store):
