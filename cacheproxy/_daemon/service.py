@@ -95,12 +95,13 @@ class CacheService:
 
     async def forward(self, url: ObjectUrl, use: Use, call: Call[T]) -> T:
         """Ask what the cache cannot answer, with the usual retries, deadlines and counters."""
-        op = "list" if use == "list" else "stat"
-        return await self.origins.client(url).ask(self.allow(url, use), op, call)
+        allowed, op = self.allow(url, use), "list" if use == "list" else "stat"
+        return await self.origins.client(allowed).ask(allowed, op, call)
 
     async def forward_download(self, url: ObjectUrl, call: Call[Open]) -> Open:
         """The same for a body. The caller takes it by ``forward_piece``, and closes it."""
-        return await self.origins.client(url).download(self.allow(url), call)
+        allowed = self.allow(url)
+        return await self.origins.client(allowed).download(allowed, call)
 
     async def forward_piece(self, read: Callable[[], Awaitable[bytes]]) -> bytes:
         """Such a body is passed on as it is, and so cannot be resumed."""

@@ -6,6 +6,14 @@ from typing import Literal
 from msgspec import Struct, field
 
 
+def default_fill_workers(cores: int) -> int:
+    return min(8, cores // 4) if cores >= 8 else 0
+
+
+def default_fill_memory_bytes(workers: int) -> int:
+    return (96 + 32 * workers) * 2**20
+
+
 class OriginSettings(Struct, frozen=True, kw_only=True):
     s3_endpoint: str | None = None
     s3_region: str | None = None
@@ -43,9 +51,8 @@ class ServiceSettings(Struct, frozen=True, kw_only=True):
     progress_timeout_s: float = 10.0
     # How long a read may go without progress, over all its attempts.
     read_deadline_s: float = 30.0
-    fill_memory_bytes: int = 96 * 2**20
-    # None suits the machine's cores.
-    fill_workers: int | None = None
+    fill_memory_bytes: int = default_fill_memory_bytes(0)
+    fill_workers: int = 0
 
     prefetch_requests: int = 384
     prefetch_bytes_per_s: int | None = None

@@ -13,7 +13,12 @@ from typing import Any, NamedTuple
 
 from cacheproxy._daemon.config import values
 from cacheproxy._daemon.config.table import SECTIONS, SETTINGS, VARIABLE_PREFIX, Setting, Settings
-from cacheproxy._daemon.settings import OriginSettings, ServiceSettings
+from cacheproxy._daemon.settings import (
+    OriginSettings,
+    ServiceSettings,
+    default_fill_memory_bytes,
+    default_fill_workers,
+)
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.urls import shown
 
@@ -65,6 +70,9 @@ def load_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> 
         fields[setting.owner][field] = value
     if "cache_dir" not in fields[ServiceSettings]:
         fields[ServiceSettings]["cache_dir"] = _default_cache_dir(environment)
+    cores = len(os.sched_getaffinity(0))
+    workers = fields[ServiceSettings].setdefault("fill_workers", default_fill_workers(cores))
+    fields[ServiceSettings].setdefault("fill_memory_bytes", default_fill_memory_bytes(workers))
     service = ServiceSettings(
         origin=OriginSettings(**fields[OriginSettings]), **fields[ServiceSettings]
     )

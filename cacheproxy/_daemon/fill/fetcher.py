@@ -6,7 +6,6 @@ budget, and readers take from there until the block is on the disk.
 
 import asyncio
 import time
-from collections.abc import Awaitable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +19,7 @@ from cacheproxy._daemon.fill.fill import Fill
 from cacheproxy._daemon.fill.memory import MemoryBudget, Urgency
 from cacheproxy._daemon.fill.pipeline import FillResult, open_block, run_fill
 from cacheproxy._daemon.fill.revalidator import UNKNOWN, Revalidator
-from cacheproxy._daemon.fill.verification import Verifier
+from cacheproxy._daemon.fill.verification import Held, Verifier
 from cacheproxy._daemon.fill.workers.messages import WORKERS_SHARE_OF_DEADLINE, FillOrder
 from cacheproxy._daemon.fill.workers.pool import Workers
 from cacheproxy._daemon.origin.client import OriginClient
@@ -58,7 +57,7 @@ class Fetcher:
     _counters: Counters
 
     def __post_init__(self) -> None:
-        self.verifier = Verifier(self._cache, self._revalidator, self.origins)
+        self.verifier = Verifier(self._cache, self._revalidator, self.origins, self._held)
         self.workers = Workers(self.origins, self._cache.volume, self.memory)
         self._fills: dict[tuple[CachedObject, int], Fill] = {}
         self._lingering: dict[Fill, asyncio.TimerHandle] = {}
@@ -134,8 +133,8 @@ class Fetcher:
                     break
                 if transfer is not None and fill is fills[-1]:
                     transfer.close()
-                await self._accept(url, fill, result)
-                await self._store(fill)
+                if await self._accept(url, fill, result):
+                    await self._store(fill)
                 self._end(fill)
         except BaseException as error:
             if is_out_of_memory(error):
@@ -222,48 +221,71 @@ class Fetcher:
     async def _execute(self, url: AllowedUrl, fill: Fill, transfer: Transfer | None) -> FillResult:
         """Run the pipeline: in a worker if nobody waits and the room is held, or else here."""
         known, on_bytes = fill.cached.info, partial(self._note_bytes, fill)
+        client, result, after = self.origins.client(url), None, None
         if transfer is not None:
-            return await run_fill(transfer, known, fill.index, on_bytes)
-        client, after = self.origins.client(url), None
-        if self._suits_a_worker(fill):
-            if (result := await self._in_a_worker(client, fill)) is not None:
-                return result
+            result = await run_fill(transfer, known, fill.index, on_bytes)
+        elif self._suits_a_worker(fill):
+            result = await self._in_a_worker(client, fill)
             after = client.no_failures(1 - WORKERS_SHARE_OF_DEADLINE)
-        with closing(await open_block(client, url, known, fill.index, after)) as own:
-            return await run_fill(own, known, fill.index, on_bytes)
+        if result is None:
+            with closing(await open_block(client, url, known, fill.index, after)) as own:
+                result = await run_fill(own, known, fill.index, on_bytes)
+        # What was learned during the fill is newer than its answer.
+        if result.info != known and fill.cached.info == known:
+            self._revalidator.enrich(fill.cached, result.info)
+        return result
 
     def _suits_a_worker(self, fill: Fill) -> bool:
         space = self._cache.space
         has_room = fill.reservation.held_bytes >= space.charge(fill.cached.url, fill.length)
         return has_room and space.fits(0) and not fill.holders and self.workers.can_take_orders()
 
-    def _in_a_worker(self, client: OriginClient, fill: Fill) -> Awaitable[FillResult | None]:
+    async def _in_a_worker(self, client: OriginClient, fill: Fill) -> FillResult | None:
+        """Readers cannot follow a worker, so the block is taken back if one is blocked for long."""
         ended: asyncio.Future[FillResult | None] = asyncio.get_running_loop().create_future()
 
         def on_end(result: FillResult | None) -> None:
-            if result is not None and isinstance(result.block, StoredFile):
-                fill.file = result.block
-                self._cache.release(fill.reservation)
-            ended.set_result(result)
+            file = result.block if result and isinstance(result.block, StoredFile) else None
+            if not ended.cancelled():
+                fill.file = file
+                ended.set_result(result)
+            elif file is not None:
+                self._cache.volume.delete(file)
 
         order = FillOrder(fill.cached.url, fill.length, fill.index, fill.cached.info)
         self.workers.submit(client, order, on_end)
-        return ended
+        patience_s = WORKERS_SHARE_OF_DEADLINE * client.settings.read_deadline_s
+        try:
+            while not ended.done() and time.monotonic() - fill.changed.blocked_at < patience_s:
+                await asyncio.wait([ended], timeout=patience_s / 8)
+            return ended.result() if ended.done() else None
+        finally:
+            ended.cancel()
 
     def _note_bytes(self, fill: Fill, body: bytearray, available: int) -> None:
         fill.body, fill.available, self._moved_at = body, available, time.monotonic()
         if available:
             fill.announce()
 
-    async def _accept(self, url: AllowedUrl, fill: Fill, result: FillResult) -> None:
+    async def _accept(self, url: AllowedUrl, fill: Fill, result: FillResult) -> bool:
+        """Let readers have all of the block. Gives whether it may be cached."""
+        cached, fill.has_arrived = fill.cached, True
         fill.reservation.note_fetched(fill.length)
-        self._revalidator.enrich(fill.cached, result.info)
-        if fill.cached.size > BLOCK_BYTES:
-            await self.verifier.accept(url, fill.cached, fill.index, result.crcs, result.block)
         if not isinstance(result.block, StoredFile):
-            fill.body, fill.available, fill.is_whole = result.block, fill.length, True
+            fill.body = result.block
+        is_small = cached.size <= BLOCK_BYTES
+        may_store = is_small or await self.verifier.accept(url, cached, fill.index, result.crcs)
+        if fill.file is None:
+            fill.available, fill.is_whole = fill.length, True
             if fill.holders:
                 fill.announce()
+        return may_store
+
+    def _held(self, cached: CachedObject, index: int) -> Held:
+        fill = self.get(cached, index)
+        if fill is None or not fill.has_arrived:
+            return cached.block(index)
+        return cached.block(index) or fill.file or fill.body
 
     async def _store(self, fill: Fill) -> None:
         cache, cached, priority = self._cache, fill.cached, fill.reservation.priority

@@ -9,9 +9,7 @@ from cacheproxy._daemon.blocks import CachedObject
 from cacheproxy._daemon.cache.index import Reservation
 from cacheproxy._daemon.policy.plan import Expected
 from cacheproxy._daemon.store.files import StoredFile
-from cacheproxy._protocol.errors import (
-    CacheProxyError,
-)
+from cacheproxy._protocol.errors import CacheProxyError
 from cacheproxy._protocol.urls import shown
 
 
@@ -54,6 +52,8 @@ class Fill:
     available: int = 0
     # What a worker has written, until it is committed.
     file: StoredFile | None = None
+    # All of it is in ``body`` or ``file``, though it may yet fail its object's checksum.
+    has_arrived: bool = False
     is_whole: bool = False
     is_stored: bool = False
     has_ended: bool = False

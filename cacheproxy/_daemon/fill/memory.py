@@ -79,8 +79,9 @@ class MemoryBudget:
                 break
 
     def set_aside(self, size: int) -> None:
-        """Give a part of the budget to other processes."""
+        """Give a part of the background's share to other processes."""
         self.limit_bytes -= size
+        self.background_bytes -= size
 
     def shrink(self) -> None:
         """The system has refused memory that the budget allowed."""

@@ -59,5 +59,4 @@ class Passthrough:
         if self._cached.size <= BLOCK_BYTES:
             await verify_small(transfer, transfer.info, digest, None)
         else:
-            verifier = self._fetcher.verifier
-            await verifier.accept(self._url, self._cached, self._index, digest.crcs, None)
+            await self._fetcher.verifier.accept(self._url, self._cached, self._index, digest.crcs)

@@ -5,6 +5,8 @@ completes the set is not finished until the whole has passed, and so neither is 
 """
 
 import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from cacheproxy._daemon.access import AllowedUrl
@@ -17,40 +19,47 @@ from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.store.files import DamagedBlockError, StoredFile
 from cacheproxy._protocol.errors import IntegrityError
 
-# A block that has just arrived. One that was streamed to its reader is held nowhere.
-Held = bytes | bytearray | StoredFile | None
+# Where a block is. One that was streamed to its reader, or has been evicted, is nowhere.
+Held = Block | StoredFile | bytes | bytearray | None
 
 
+@dataclass(eq=False)
 class Verifier:
-    def __init__(self, cache: CacheIndex, revalidator: Revalidator, origins: Origins) -> None:
-        self._cache = cache
-        self._revalidator = revalidator
-        self._origins = origins
+    _cache: CacheIndex
+    _revalidator: Revalidator
+    _origins: Origins
+    # Gives a block that has arrived, whether it is committed yet or not.
+    _held: Callable[[CachedObject, int], Held]
+
+    def __post_init__(self) -> None:
         self._judging: WeakValueDictionary[CachedObject, asyncio.Lock] = WeakValueDictionary()
 
     async def accept(
-        self, url: AllowedUrl, cached: CachedObject, index: int, crcs: dict[str, int], block: Held
-    ) -> None:
-        """Raise ``IntegrityError`` if the block, or with it the whole object, proves wrong."""
+        self, url: AllowedUrl, cached: CachedObject, index: int, crcs: dict[str, int]
+    ) -> bool:
+        """Whether the block may be cached. An object never becomes whole without a verdict.
+
+        Raises ``IntegrityError`` if the block, or with it the whole object, proves wrong.
+        """
         evidence = cached.evidence or Evidence({stored.index: {} for stored in cached.blocks()})
         cached.evidence = evidence
         try:
-            known = evidence.crcs.setdefault(index, {})
-            if any(known.setdefault(name, crc) != crc for name, crc in crcs.items()):
-                raise mismatch(cached.url, "those that it sent before")
             async with self._judging.setdefault(cached, asyncio.Lock()):
                 refuse_if_failed(cached)
+                known = evidence.crcs.setdefault(index, {})
+                if any(known.setdefault(name, crc) != crc for name, crc in crcs.items()):
+                    raise mismatch(cached.url, "those that it sent before")
                 if not evidence.passed and len(evidence.crcs) == block_count(cached.size):
-                    evidence.passed = await self._judge(url, cached, evidence, index, block)
+                    evidence.passed = await self._judge(url, cached, evidence)
+                    return evidence.passed or len(evidence.crcs) < block_count(cached.size)
         except IntegrityError:
             evidence.failed = True
             self._cache.drop(cached)
             raise
+        return True
 
-    async def _judge(
-        self, url: AllowedUrl, cached: CachedObject, evidence: Evidence, last_index: int, last: Held
-    ) -> bool:
-        """False if it cannot be told, since a block's CRC is unknown and the block is gone."""
+    async def _judge(self, url: AllowedUrl, cached: CachedObject, evidence: Evidence) -> bool:
+        """False if it cannot be told, since a block's CRC is unknown and it cannot be read."""
         info = await with_checksums(self._origins.client(url), url, cached.info)
         checksum = Checksum.of(self._revalidator.enrich(cached, info))
         if checksum is None:
@@ -60,9 +69,9 @@ class Verifier:
         for index in indexes:
             if name in evidence.crcs[index]:
                 continue
-            body = await self._bytes_of(last if index == last_index else cached.block(index))
-            if body is None:
-                del evidence.crcs[index]
+            if (body := await self._bytes_of(self._held(cached, index))) is None:
+                if self._held(cached, index) is None:
+                    del evidence.crcs[index]  # Its next fetch brings the verdict.
                 return False
             digest = Digest([name]) if name in CRC_NAMES else whole
             await asyncio.to_thread(digest.update, body)
@@ -74,7 +83,7 @@ class Verifier:
             checksum.check(cached.url, whole.value(name) or b"")
         return True
 
-    async def _bytes_of(self, held: Held | Block) -> bytes | bytearray | None:
+    async def _bytes_of(self, held: Held) -> bytes | bytearray | None:
         if not isinstance(held, Block | StoredFile):
             return held
         try:

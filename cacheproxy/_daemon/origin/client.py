@@ -61,7 +61,7 @@ class Failures:
 
 
 @dataclass(slots=True)
-class Store:
+class Shared:
     """What the buckets of one store share."""
 
     origin: Origin
@@ -76,9 +76,9 @@ class Store:
 class OriginClient:
     """One bucket's limits and health, which its trouble changes for no other."""
 
-    def __init__(self, store: Store, most_requests: int, most_prefetches: int) -> None:
-        self.settings = store.settings
-        self.counters = store.counters
+    def __init__(self, shared: Shared, most_requests: int, most_prefetches: int) -> None:
+        self.settings = shared.settings
+        self.counters = shared.counters
         # Of prefetches.
         self.concurrency = Concurrency(most_prefetches)
         self.ramp = Ramp(KEEP_ALIVE_S)
@@ -88,7 +88,7 @@ class OriginClient:
         self.is_down = False
         # When the latest request began that succeeded, on the monotonic clock.
         self.served_at = 0.0
-        self._store = store
+        self._shared = shared
         self._slots = asyncio.Semaphore(most_requests)
 
     async def stat(self, url: AllowedUrl) -> ObjectInfo:
@@ -134,7 +134,7 @@ class OriginClient:
         limit = self.concurrency.limit
         self.concurrency.note_answer(throttled=throttled)
         if self.concurrency.limit != limit:
-            self._store.on_new_limit()
+            self._shared.on_new_limit()
 
     async def _persist(
         self,
@@ -148,7 +148,7 @@ class OriginClient:
         hedging.note_request()
         while True:
             left_s = failures.give_up_at - time.monotonic()
-            race = Race(attempt, discard, hedging, self.counters, self._store.tasks)
+            race = Race(attempt, discard, hedging, self.counters, self._shared.tasks)
             try:
                 return await race.run(min(self.settings.first_byte_timeout_s, left_s))
             except NoAnswerError:
@@ -166,12 +166,12 @@ class OriginClient:
 
     async def _attempt(self, url: AllowedUrl, op: str, call: Call[T]) -> T:
         counters = self.counters
-        async with self._slots, self._store.slots:
+        async with self._slots, self._shared.slots:
             counters.requests[op] += 1
             counters.in_flight += 1
             began_at = time.monotonic()
             try:
-                answer = await call(self._store.origin)
+                answer = await call(self._shared.origin)
             except CacheProxyError as error:
                 counters.errors[error.code] += 1
                 if isinstance(error, OriginThrottledError):

@@ -8,7 +8,7 @@ from functools import partial
 
 from cacheproxy._daemon.counters import Counters, OriginCounters
 from cacheproxy._daemon.origin.base import Origin
-from cacheproxy._daemon.origin.client import OriginClient, Store
+from cacheproxy._daemon.origin.client import OriginClient, Shared
 from cacheproxy._daemon.origin.endpoints import gcs_endpoint, s3_endpoint
 from cacheproxy._daemon.origin.gcs.origin import GcsOrigin
 from cacheproxy._daemon.origin.s3.origin import S3Origin
@@ -42,9 +42,9 @@ class Origins:
                 self._clients.clear()
             origin, counters = self.by_store[url.store], self._counters.origins[url.store]
             on_new_limit = partial(self._show_lowest_limit, url.store)
-            store = Store(origin, counters, self.settings, self._tasks, self._slots, on_new_limit)
+            shared = Shared(origin, counters, self.settings, self._tasks, self._slots, on_new_limit)
             most_prefetches = min(self.settings.prefetch_requests, self.most_prefetches)
-            client = OriginClient(store, self._slots_a_bucket, most_prefetches)
+            client = OriginClient(shared, self._slots_a_bucket, most_prefetches)
             self._clients[url[:2]] = client
             counters.concurrency_limit = counters.concurrency_limit or most_prefetches
         return client

@@ -66,6 +66,7 @@ class Runner:
 
     def __post_init__(self) -> None:
         self.load = Load()
+        self._in_workers_bytes = 0
         # Only the buckets that have some.
         self.loads: dict[tuple[str, str], Load] = {}
         # Told how many more bytes were fetched than reserved, whenever a request ends.
@@ -133,8 +134,12 @@ class Runner:
         self, first: Prefetch, entries: list[Entry], priority: Priority, room_bytes: int
     ) -> bool:
         """Start such entries, for which room has been made. False if there is no memory."""
-        if not self._fetcher.memory.try_take(len(entries) * room_bytes, background=True):
+        memory, size = self._fetcher.memory, len(entries) * room_bytes
+        # Unlike the daemon's own requests, these hold memory while their bucket is silent.
+        is_within_share = self._in_workers_bytes + size <= memory.background_bytes // 2
+        if not (is_within_share and memory.try_take(size, background=True)):
             return False
+        self._in_workers_bytes += size
         client, held_bytes = self._fetcher.origins.client(first.url), 0
         for position, text in enumerate(map(url_of, entries), first.position):
             reservation = self._cache.reserve(priority, text, room_bytes)
@@ -209,6 +214,7 @@ class Runner:
     ) -> None:
         lease, manifest, held_bytes = first.lease, first.manifest, reservation.held_bytes
         self._cache.release(reservation)
+        self._in_workers_bytes -= room_bytes
         self._fetcher.memory.give_back(room_bytes)
         size = 0 if result is None else block_length(result.info.size, 0)
         if result is not None and self._fetcher.take(cached, result, reservation.priority):

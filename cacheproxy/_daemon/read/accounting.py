@@ -127,4 +127,3 @@ class Accounting:
             # A direct read is reported later, when its block may be gone.
             if block.owner.block(block.index) is block:
                 self._eviction.note_read(block, now, expected, to_end=to_end)
-            block.prefetched = False

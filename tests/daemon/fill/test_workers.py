@@ -11,6 +11,7 @@ import pytest
 
 from cacheproxy import Client
 from cacheproxy._daemon.fill.workers import pool
+from cacheproxy._daemon.settings import default_fill_workers
 from cacheproxy._daemon.store.files import StoredFile
 from cacheproxy._demo.bucket import Synthetic
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
@@ -55,7 +56,7 @@ def pids(daemon):
 
 
 def test_the_default_suits_the_cores():
-    assert [pool.default_count(cores) for cores in (1, 2, 4, 8, 16, 96)] == [0, 0, 0, 2, 4, 8]
+    assert [default_fill_workers(cores) for cores in (1, 2, 4, 8, 16, 96)] == [0, 0, 0, 2, 4, 8]
 
 
 def test_workers_do_the_fetching_and_it_is_counted(daemon, bucket, store):
@@ -288,3 +289,44 @@ def test_objects_that_outgrow_their_reservations_stay_within_the_workers_share_o
             os.kill(pid, signal.SIGCONT)
         assert job.wait(60).complete
     assert size <= max(passed) <= 2**20
+
+
+def with_a_worker(start_daemon, bucket, *flags, size=5000):
+    daemon = start_daemon("--fill-workers=1", *flags)
+    daemon.client = Client(daemon.url)
+    daemon.job = daemon.client.prefetch(list(put(bucket, "first", [size] * 64)))
+    assert daemon.job.wait(60).complete
+    eventually(lambda: daemon.service.workers.ready)
+    return daemon
+
+
+def test_workers_leave_the_smallest_budget_room_for_a_block(start_daemon, bucket):
+    daemon = with_a_worker(start_daemon, bucket, "--fill-memory=4MiB")
+    with daemon.job:
+        daemon.client.read(*put(bucket, "large", [2 * BLOCK_BYTES]))
+        daemon.settle()
+        assert daemon.service.usage().blocks == 64 + 2
+
+
+def test_unanswered_orders_leave_memory_to_other_prefetches(start_daemon, bucket):
+    daemon = with_a_worker(start_daemon, bucket, "--fill-memory=32MiB", size=200_000)
+    memory = daemon.service.memory
+    with daemon.job, bucket.hold(op="get") as gate:
+        daemon.job.extend(put(bucket, "silent", [200_000] * 100))
+        gate.wait(80)
+        assert 0 < memory.used_bytes <= memory.background_bytes // 2
+        assert memory.limit_bytes - memory.background_bytes == 8 * 2**20
+
+
+def test_a_block_that_a_reader_waits_for_is_taken_back_from_a_slow_worker(daemon, bucket):
+    ((url, content),) = put(bucket, "shard", [2 * BLOCK_BYTES]).items()
+    daemon.client.read(url, 1, 2)
+    with daemon.impatient(seconds=4), bucket.hold(op="get", times=1, after_bytes=1000) as gate:
+        daemon.job.extend([url])
+        gate.wait()
+        assert (
+            daemon.client.read(url, BLOCK_BYTES, BLOCK_BYTES + 9)
+            == content.read()[BLOCK_BYTES:][:9]
+        )
+    assert agents_for(bucket, "shard/").count(agents_for(bucket, "first/0")[0]) == 2
+    assert daemon.job.wait(60).complete

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import socket
 import sys
 import time
@@ -22,23 +21,17 @@ from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.store.files import StoredFile
 from cacheproxy._daemon.store.volume import Volume
 from cacheproxy._daemon.tasks import Tasks
+from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
 log = logging.getLogger(__name__)
 
 # Called once for each order, with None if it is declined. It then owns the file, if there is one.
 OnEnd = Callable[[FillResult | None], None]
 
-_CORES_A_WORKER = 4
-_FEWEST_CORES = 8
-_MOST_BY_DEFAULT = 8
 _HUNG_AFTER_S = 5.0
 _DISK_PATIENCE_S = 1.0
 _SHORTEST_REST_S = 0.1
 _LONGEST_REST_S = 60.0
-
-
-def default_count(cores: int) -> int:
-    return min(_MOST_BY_DEFAULT, cores // _CORES_A_WORKER) if cores >= _FEWEST_CORES else 0
 
 
 @dataclass(slots=True, eq=False)
@@ -52,16 +45,15 @@ class _Worker:
 
 class Workers:
     def __init__(self, origins: Origins, volume: Volume, memory: MemoryBudget) -> None:
-        chosen = origins.settings.fill_workers
-        self.count = default_count(len(os.sched_getaffinity(0))) if chosen is None else chosen
+        self.count = origins.settings.fill_workers
         self.ready: list[_Worker] = []
         self._origins = origins
         self._volume = volume
         self._memory = memory
         self._tasks = Tasks()
         self._has_started = False
-        # What all workers together may hold beyond their orders' room.
-        self._excess_bytes = memory.limit_bytes // 8
+        # What all workers together may hold beyond their orders' room. A block must still fit.
+        self._excess_bytes = max(0, min(memory.limit_bytes // 8, memory.limit_bytes - BLOCK_BYTES))
         self._has_orders = asyncio.Event()
 
     def can_take_orders(self) -> bool:
