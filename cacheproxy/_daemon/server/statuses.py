@@ -40,6 +40,10 @@ class NotModifiedError(errors.CacheProxyError):
         self.info = info
 
 
+class OtherVersionError(errors.PreconditionFailedError):
+    """The request names a version that is not the current one, which only the origin can have."""
+
+
 class S3Error(errors.InvalidRequestError):
     """A refusal of the front's own, for which S3 has a particular code."""
 

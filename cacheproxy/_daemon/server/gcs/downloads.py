@@ -16,10 +16,11 @@ from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.read.stream import Read
 from cacheproxy._daemon.server.conditions import Conditions
 from cacheproxy._daemon.server.gcs.answers import download_lines
-from cacheproxy._daemon.server.gcs.requests import GcsRequest, OtherGenerationError, Wanted
+from cacheproxy._daemon.server.gcs.requests import GcsRequest, Wanted
 from cacheproxy._daemon.server.headers import version_lines
 from cacheproxy._daemon.server.objects import Objects
 from cacheproxy._daemon.server.reply import Bytes, Reply, Source
+from cacheproxy._daemon.server.statuses import OtherVersionError
 from cacheproxy._protocol.errors import CacheProxyError, NotFoundError, OriginRefusedError
 from cacheproxy._protocol.ranges import parse_range
 
@@ -36,7 +37,7 @@ async def download(request: GcsRequest) -> web.StreamResponse:
     if not wanted.key_headers:
         try:
             return await _live(request, wanted, objects)
-        except (OtherGenerationError, NotFoundError):
+        except (OtherVersionError, NotFoundError):
             transport = request.http.transport
             if not wanted.selection or transport is None or transport.is_closing():
                 raise

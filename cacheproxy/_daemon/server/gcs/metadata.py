@@ -11,9 +11,10 @@ from cacheproxy._daemon.origin.gcs.answers import Document, info_in
 from cacheproxy._daemon.origin.gcs.requests import bucket_path, object_path
 from cacheproxy._daemon.server.conditions import Conditions
 from cacheproxy._daemon.server.gcs.answers import json_response, relinked, resource_of
-from cacheproxy._daemon.server.gcs.requests import GcsRequest, OtherGenerationError, Wanted
+from cacheproxy._daemon.server.gcs.requests import GcsRequest, Wanted
 from cacheproxy._daemon.server.objects import wants_recheck
 from cacheproxy._daemon.server.requests import choice, whole_number
+from cacheproxy._daemon.server.statuses import OtherVersionError
 from cacheproxy._protocol.errors import NotFoundError, PreconditionFailedError
 from cacheproxy._protocol.urls import ObjectUrl, make_url
 
@@ -31,7 +32,7 @@ async def answer_object(request: GcsRequest) -> web.Response:
         try:
             info = await _live(request, conditions)
             return json_response(resource_of(request.root, url, info), {"ETag": info.etag})
-        except (OtherGenerationError, NotFoundError):
+        except (OtherVersionError, NotFoundError):
             if not wanted.selection:
                 raise
     origin = request.origin().selecting(wanted.selection, wanted.key_headers)

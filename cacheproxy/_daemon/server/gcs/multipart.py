@@ -71,9 +71,8 @@ class TwoParts:
         while line := (await self._up_to(b"\n")).strip():
             name, _, value = line.decode(errors="replace").partition(":")
             headers[name.lower()] = value.strip()
-        if (
-            encoding := headers.get("content-transfer-encoding", "binary")
-        ).lower() not in _AS_IT_IS:
+        encoding = headers.get("content-transfer-encoding", "binary")
+        if encoding.lower() not in _AS_IT_IS:
             raise _malformed(f"a part is in {shown(encoding, 40)}")
         return headers
 

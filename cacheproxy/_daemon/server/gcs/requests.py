@@ -10,7 +10,7 @@ from cacheproxy._daemon.origin.gcs.answers import KEY_HASH, Document
 from cacheproxy._daemon.origin.gcs.changes import Terms
 from cacheproxy._daemon.origin.gcs.origin import GcsOrigin
 from cacheproxy._daemon.server.requests import StoreRequest, whole_number
-from cacheproxy._daemon.server.statuses import NotModifiedError, not_implemented
+from cacheproxy._daemon.server.statuses import NotModifiedError, OtherVersionError, not_implemented
 from cacheproxy._protocol.errors import InvalidRequestError, PreconditionFailedError
 from cacheproxy._protocol.urls import shown
 
@@ -56,10 +56,6 @@ class GcsRequest(StoreRequest):
         return cast(GcsOrigin, self.service.origin("gs"))
 
 
-class OtherGenerationError(PreconditionFailedError):
-    """The request names a generation that is not the live one, which only the origin can have."""
-
-
 class Wanted:
     """Which generation a read wants, and on what conditions."""
 
@@ -77,7 +73,7 @@ class Wanted:
         if not numbers:
             return
         if self.selection.get("generation", info.version) != info.version:
-            raise OtherGenerationError(
+            raise OtherVersionError(
                 f"the origin has generation {info.version} in place of {numbers['generation']}"
             )
         actual = {

@@ -14,7 +14,7 @@ from cacheproxy._daemon.origin.pool import encode_query
 from cacheproxy._daemon.server.bodies import stream_body
 from cacheproxy._daemon.server.gcs import uploads
 from cacheproxy._daemon.server.gcs.answers import resource_response
-from cacheproxy._daemon.server.gcs.requests import CONDITIONS, GcsRequest
+from cacheproxy._daemon.server.gcs.requests import CONDITIONS, CUSTOMER_KEY, GcsRequest
 from cacheproxy._daemon.server.gcs.uploads import UPLOAD_PARAMETERS, Checksums, declared_checksums
 from cacheproxy._daemon.write.spool import Spool
 from cacheproxy._protocol.errors import InvalidRequestError
@@ -73,7 +73,7 @@ class Sessions:
         self._checksums[url, given["upload_id"]] = checksums
         query = {name: value for name, value in given.items() if name in _SESSION_PARAMETERS}
         query |= {"uploadType": "resumable", "name": url.key}
-        if uploads.has_customer_key(terms):
+        if request.headers(CUSTOMER_KEY):
             query[_UNCACHED] = "true"
         location = f"{request.root}{upload_path(url)}?{encode_query(query)}"
         return web.Response(headers={hdrs.LOCATION: location})
@@ -92,7 +92,7 @@ class Sessions:
             return web.Response(status=CANCELLED, reason="Client Closed Request")
 
         with writes.uploads.session(url, upload_id) as spool:
-            may_cache = not (is_marked or uploads.has_customer_key(terms))
+            may_cache = not (is_marked or request.headers(CUSTOMER_KEY))
             result = await self._take(request, url, terms, spool, may_cache)
         if isinstance(result, int):
             return _incomplete(request, result)

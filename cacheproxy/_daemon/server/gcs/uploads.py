@@ -94,7 +94,7 @@ async def store(
     fields = fields | {FIELD_OF_CHECKSUM[name]: value for name, value in declared.items()}
     checksums = Checksums(declared)
     chunks = checksums.passing(chunks, is_last=True)
-    may_cache = not has_customer_key(terms)
+    may_cache = not request.headers(CUSTOMER_KEY)
     upload = partial(request.origin().changes.upload, url, terms, placed(fields, url))
     writes = request.service.writes
     with writes.spool(url) as spool:
@@ -124,10 +124,6 @@ def upload_terms(request: GcsRequest, *parameters: str, headers: tuple[str, ...]
     if request.http.headers.get(hdrs.CONTENT_ENCODING, "identity").lower() != "identity":
         raise not_implemented("an upload that is compressed on its way")
     return request.terms(*UPLOAD_PARAMETERS, *parameters, headers=CUSTOMER_KEY + headers)
-
-
-def has_customer_key(terms: Terms) -> bool:
-    return any(name in terms.headers for name in CUSTOMER_KEY)
 
 
 def named_object(request: GcsRequest, fields: Document) -> ObjectUrl:

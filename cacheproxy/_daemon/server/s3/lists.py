@@ -35,43 +35,13 @@ PARTS = Shape("CompleteMultipartUpload", "Part", MAX_PARTS, ("PartNumber", "ETag
 DELETIONS = Shape("Delete", "Object", 1000, ("Key",))
 
 
-class Listed(NamedTuple):
-    entries: list[Entry]
-    # The root's other children.
-    options: Entry
-
-
-async def read_list(request: StoreRequest, checksums: dict[str, str], shape: Shape) -> Listed:
-    payload, budget = Payload(request), request.context.bodies
-    if payload.size > _MAX_BYTES:
-        raise LimitExceededError(f"the XML is longer than {_MAX_BYTES:,} bytes: list fewer entries")
-    reader = _Reader(shape)
-    parser = ElementTree.XMLParser(target=reader)
-    try:
-        with budget.claim(payload.size) as claim:
-            async for piece in payload.checked(checksums):
-                await budget.grow(claim, claim.held_bytes + len(piece))
-                parser.feed(piece)
-            parser.close()
-    # LookupError and ValueError are for an encoding that the parser lacks.
-    except (ElementTree.ParseError, LookupError, ValueError) as error:
-        if isinstance(error, CacheProxyError):
-            raise
-        raise _malformed("it is not well-formed") from None
-    if not reader.listed.entries:
-        raise _malformed(f"it has no {shape.entry}")
-    return reader.listed
-
-
-def entries_xml(shape: Shape, entries: list[Entry]) -> str:
-    return "".join(f"<{shape.entry}>{elements(**entry)}</{shape.entry}>" for entry in entries)
-
-
-class _Reader:
-    """The parser's target. It refuses at once whatever does not have the shape."""
+class Listed:
+    """What the XML lists. As the parser's target, it refuses at once what lacks the shape."""
 
     def __init__(self, shape: Shape) -> None:
-        self.listed = Listed([], {})
+        self.entries: list[Entry] = []
+        # The root's other children.
+        self.options: Entry = {}
         self._shape = shape
         self._path: list[str] = []
         self._text: list[str] = []
@@ -80,7 +50,7 @@ class _Reader:
         raise _malformed("it has a DOCTYPE")
 
     def start(self, tag: str, attributes: object) -> None:
-        shape, entries = self._shape, self.listed.entries
+        shape, entries = self._shape, self.entries
         self._path.append(tag.rpartition("}")[2])
         self._text.clear()
         depth = len(self._path)
@@ -95,13 +65,13 @@ class _Reader:
         self._text.append(text)
 
     def end(self, tag: str) -> None:
-        depth, entries = len(self._path), self.listed.entries
+        depth, entries = len(self._path), self.entries
         if depth == 2 and self._in_entry():
             for name in self._shape.required:
                 if not entries[-1].get(name):
                     raise _malformed(f"one {self._shape.entry} has no {name}")
         elif depth > 1:
-            fields = entries[-1] if depth == 3 else self.listed.options
+            fields = entries[-1] if depth == 3 else self.options
             if self._path[-1] in fields or len(fields) == _MAX_FIELDS:
                 raise _malformed("it repeats a field, or has too many")
             fields[self._path[-1]] = "".join(self._text)
@@ -109,6 +79,32 @@ class _Reader:
 
     def _in_entry(self) -> bool:
         return self._path[1] == self._shape.entry
+
+
+async def read_list(request: StoreRequest, checksums: dict[str, str], shape: Shape) -> Listed:
+    payload, budget = Payload(request), request.context.bodies
+    if payload.size > _MAX_BYTES:
+        raise LimitExceededError(f"the XML is longer than {_MAX_BYTES:,} bytes: list fewer entries")
+    listed = Listed(shape)
+    parser = ElementTree.XMLParser(target=listed)
+    try:
+        with budget.claim(payload.size) as claim:
+            async for piece in payload.checked(checksums):
+                await budget.grow(claim, claim.held_bytes + len(piece))
+                parser.feed(piece)
+            parser.close()
+    # LookupError and ValueError are for an encoding that the parser lacks.
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        if isinstance(error, CacheProxyError):
+            raise
+        raise _malformed("it is not well-formed") from None
+    if not listed.entries:
+        raise _malformed(f"it has no {shape.entry}")
+    return listed
+
+
+def entries_xml(shape: Shape, entries: list[Entry]) -> str:
+    return "".join(f"<{shape.entry}>{elements(**entry)}</{shape.entry}>" for entry in entries)
 
 
 def _malformed(fault: str) -> S3Error:

@@ -22,6 +22,7 @@ from cacheproxy._daemon.server.objects import Objects
 from cacheproxy._daemon.server.reply import Reply, next_piece
 from cacheproxy._daemon.server.requests import StoreRequest
 from cacheproxy._daemon.server.s3.requests import CUSTOMER_KEY, EXPECTED_OWNER
+from cacheproxy._daemon.server.statuses import OtherVersionError
 from cacheproxy._protocol.errors import (
     AccessDeniedError,
     NotFoundError,
@@ -38,11 +39,6 @@ _PARAMETERS = frozenset({"versionId", "partNumber", *_OVERRIDES})
 _FOR_THE_ORIGIN = CUSTOMER_KEY | {EXPECTED_OWNER}
 _AMZ = _FOR_THE_ORIGIN | {_CHECKSUM_MODE}
 _PASSED = _AMZ | {"range", "if-match", "if-none-match", "if-modified-since", "if-unmodified-since"}
-_VERSION_ID = "x-amz-version-id"
-
-
-class _NotTheCachedVersionError(Exception):
-    pass
 
 
 async def read(request: StoreRequest) -> web.StreamResponse:
@@ -58,9 +54,12 @@ async def read(request: StoreRequest) -> web.StreamResponse:
             return await reply.finish()
         return await objects.answer(request.http, request.url, None)
 
+    def check(info: ObjectInfo) -> None:
+        if ("x-amz-version-id", version_id) not in info.headers:
+            raise OtherVersionError
+
     # Clients pin the version that they have just seen, which is nearly always the current one.
-    check = partial(_check_version_id, version_id)
-    with suppress(_NotTheCachedVersionError, NotFoundError, AccessDeniedError, OriginRefusedError):
+    with suppress(OtherVersionError, NotFoundError, AccessDeniedError, OriginRefusedError):
         check(await request.service.stat(request.url, complete=True))
         return await objects.answer(request.http, request.url, None, check=check)
     return await _from_origin(request)
@@ -95,11 +94,6 @@ async def _ask(request: StoreRequest, method: str) -> PassedAnswer:
     return await request.service.forward_download(
         url, lambda origin: as_s3(origin).pass_read(method, url, headers, request.query)
     )
-
-
-def _check_version_id(version_id: str, info: ObjectInfo) -> None:
-    if (_VERSION_ID, version_id) not in info.headers:
-        raise _NotTheCachedVersionError
 
 
 def _reply(request: StoreRequest, answer: PassedAnswer, lines: str) -> Reply:
