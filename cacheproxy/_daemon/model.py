@@ -1,6 +1,10 @@
 """What the daemon knows of an object and of a listing, whichever store they come from."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
+
+from cacheproxy._protocol.urls import ObjectUrl
 
 # Of a manifest: a URL, or a URL with the start and end of the bytes that will be read.
 Entry = str | tuple[str, int, int | None]
@@ -38,6 +42,14 @@ class ObjectInfo(Struct, frozen=True, gc=False, array_like=True):
 class ListedObject(Struct, frozen=True, gc=False):
     key: str
     info: ObjectInfo
+
+
+class ListQuery(NamedTuple):
+    prefix: ObjectUrl
+    delimiter: str = ""
+    token: str | None = None
+    start_after: str = ""
+    limit: int = 1000
 
 
 class ListPage(Struct, frozen=True):

@@ -16,7 +16,7 @@ from cacheproxy._daemon.fill.finder import Finder
 from cacheproxy._daemon.fill.listings import BulkRevalidation, Listings
 from cacheproxy._daemon.fill.memory import MemoryBudget
 from cacheproxy._daemon.fill.revalidator import Revalidator
-from cacheproxy._daemon.model import ListedObject, ListPage, ObjectInfo
+from cacheproxy._daemon.model import ListedObject, ListPage, ListQuery, ObjectInfo
 from cacheproxy._daemon.origin.base import Origin
 from cacheproxy._daemon.origin.client import Call, Open, T
 from cacheproxy._daemon.origin.patterns import Cached, Pattern, read_pattern
@@ -126,18 +126,8 @@ class CacheService:
         """The caller closes the result."""
         return await self._reader.open(url, byte_range, fresh=fresh, job=job)
 
-    async def list_page(
-        self,
-        prefix: ObjectUrl,
-        *,
-        delimiter: str = "",
-        token: str | None = None,
-        start_after: str = "",
-        limit: int = 1000,
-    ) -> ListPage:
-        return await self._listings.page(
-            self.allow(prefix, "list"), delimiter, token, start_after, limit
-        )
+    async def list_page(self, query: ListQuery) -> ListPage:
+        return await self._listings.page(self.allow(query.prefix, "list"), query)
 
     async def learn_listed(
         self, prefix: ObjectUrl, objects: list[ListedObject], asked_at: float

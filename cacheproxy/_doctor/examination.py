@@ -135,7 +135,7 @@ async def _measure(
         listed = await survey(
             origin, url, budget_s=options.list_s, timeout_s=timeout_s, objects=options.objects
         )
-        speeds = await Prober(origin, url.bucket, listed.sample, timeout_s).measure(options.read_s)
+        speeds = await Prober(origin, url, listed.sample, timeout_s).measure(options.read_s)
     finally:
         await asyncio.gather(*(each.close() for each in origins.values()))
     return listed, region, speeds

@@ -17,6 +17,7 @@ from cacheproxy._daemon.model import ListedObject
 from cacheproxy._daemon.origin.base import Origin
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import CacheProxyError, OriginThrottledError, OriginTimeoutError
+from cacheproxy._protocol.urls import ObjectUrl
 
 CONCURRENCIES = (1, 4, 16, 64, 256)
 THROTTLED_SHARE = 0.02
@@ -75,7 +76,7 @@ class _Round:
 
 class Prober:
     def __init__(
-        self, origin: Origin, bucket: str, sample: Sequence[ListedObject], timeout_s: float
+        self, origin: Origin, bucket: ObjectUrl, sample: Sequence[ListedObject], timeout_s: float
     ) -> None:
         self._origin = origin
         self._bucket = bucket
@@ -168,7 +169,7 @@ class Prober:
         began = time.monotonic()
         try:
             async with asyncio.timeout(self._timeout_s):
-                download = await self._origin.get(self._bucket, listed.key, end=end)
+                download = await self._origin.get(self._bucket._replace(key=listed.key), end=end)
                 with closing(download):
                     seen.waits_s.append(time.monotonic() - began)
                     while piece := await download.read():

@@ -5,11 +5,11 @@ import random
 import time
 from collections import Counter
 from contextlib import aclosing, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from cacheproxy._daemon.model import ListedObject, ListPage
+from cacheproxy._daemon.model import ListedObject, ListPage, ListQuery
 from cacheproxy._daemon.origin.base import Origin
 from cacheproxy._daemon.origin.patterns import Listed
 from cacheproxy._daemon.origin.storage_classes import ARCHIVED, storage_class_of
@@ -78,23 +78,23 @@ class _Lister:
         self._timeout_s = timeout_s
         self.requests = 0
 
-    async def __call__(self, prefix: ObjectUrl, **options: Any) -> ListPage:
+    async def __call__(self, query: ListQuery) -> ListPage:
         for attempt in range(_ATTEMPTS - 1):
             try:
-                return await self._attempt(prefix, options)
+                return await self._attempt(query)
             except CacheProxyError as error:
                 if not error.retryable:
                     raise
             await asyncio.sleep(0.1 * 2**attempt)
-        return await self._attempt(prefix, options)
+        return await self._attempt(query)
 
-    async def _attempt(self, prefix: ObjectUrl, options: dict[str, Any]) -> ListPage:
+    async def _attempt(self, query: ListQuery) -> ListPage:
         self.requests += 1
         with suppress(TimeoutError):
             async with asyncio.timeout(self._timeout_s):
-                return await self._origin.list_page(prefix.bucket, prefix.key, **options)
+                return await self._origin.list_page(query)
         raise OriginTimeoutError(
-            f"a listing of {shown(str(prefix))} got no answer in time: check the endpoint and "
+            f"a listing of {shown(str(query.prefix))} got no answer in time: check the endpoint and "
             "the network"
         )
 
@@ -114,7 +114,7 @@ async def survey(
         # A role may read and not list. One object still tells how far away the bucket is.
         try:
             async with asyncio.timeout(timeout_s):
-                tally.add(ListedObject(url.key, await origin.stat(url.bucket, url.key)))
+                tally.add(ListedObject(url.key, await origin.stat(url)))
         except (CacheProxyError, TimeoutError):
             raise AccessDeniedError(
                 f"{denied}. If it may read but not list, give the URL of one object"

@@ -1,37 +1,27 @@
 """Pages of listings under immutable prefixes. Past a limit, the oldest go."""
 
-from typing import NamedTuple
-
 from sortedcontainers import SortedDict
 
-from cacheproxy._daemon.model import ListPage
+from cacheproxy._daemon.model import ListPage, ListQuery
 
 _MOST_ENTRIES = 200_000
 
 
-class PageKey(NamedTuple):
-    prefix: str
-    delimiter: str
-    token: str | None
-    start_after: str
-    limit: int
-
-
 class ListingCache:
     def __init__(self) -> None:
-        self._pages: dict[PageKey, ListPage] = {}
+        self._pages: dict[ListQuery, ListPage] = {}
         # So that a write finds its pages without a look at every other.
-        self._by_prefix: SortedDict[str, set[PageKey]] = SortedDict()
+        self._by_prefix: SortedDict[str, set[ListQuery]] = SortedDict()
         self._entries = 0
 
-    def get(self, key: PageKey) -> ListPage | None:
+    def get(self, key: ListQuery) -> ListPage | None:
         return self._pages.get(key)
 
-    def keep(self, key: PageKey, page: ListPage) -> None:
+    def keep(self, key: ListQuery, page: ListPage) -> None:
         if key in self._pages:
             return
         self._pages[key] = page
-        self._by_prefix.setdefault(key.prefix, set()).add(key)
+        self._by_prefix.setdefault(str(key.prefix), set()).add(key)
         self._entries += _entries(page)
         while self._entries > _MOST_ENTRIES:
             self._drop(next(iter(self._pages)))
@@ -48,12 +38,12 @@ class ListingCache:
         for key in [key for listed in affected for key in self._by_prefix.get(listed, ())]:
             self._drop(key)
 
-    def _drop(self, key: PageKey) -> None:
+    def _drop(self, key: ListQuery) -> None:
         self._entries -= _entries(self._pages.pop(key))
-        keys = self._by_prefix[key.prefix]
+        keys = self._by_prefix[str(key.prefix)]
         keys.remove(key)
         if not keys:
-            del self._by_prefix[key.prefix]
+            del self._by_prefix[str(key.prefix)]
 
 
 def _entries(page: ListPage) -> int:

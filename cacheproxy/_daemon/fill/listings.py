@@ -10,9 +10,9 @@ from cachetools import LRUCache
 
 from cacheproxy._daemon.access import Access, AllowedUrl
 from cacheproxy._daemon.cache.recovery import Recovery
-from cacheproxy._daemon.fill.listing_cache import ListingCache, PageKey
+from cacheproxy._daemon.fill.listing_cache import ListingCache
 from cacheproxy._daemon.fill.revalidator import Revalidator
-from cacheproxy._daemon.model import ListedObject, ListPage
+from cacheproxy._daemon.model import ListedObject, ListPage, ListQuery
 from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.policy import bulk
 from cacheproxy._daemon.policy.freshness import Freshness
@@ -37,40 +37,22 @@ class Listings:
         self._kept = ListingCache()
         self._forgotten_at = 0.0
 
-    async def page(
-        self, prefix: AllowedUrl, delimiter: str, token: str | None, start_after: str, limit: int
-    ) -> ListPage:
-        key = PageKey(str(prefix), delimiter, token, start_after, limit)
-        if (page := self._kept.get(key)) is not None:
+    async def page(self, prefix: AllowedUrl, query: ListQuery) -> ListPage:
+        if (page := self._kept.get(query)) is not None:
             return page
-        asked_at = self._clock()
-        page, _ = await self.fetch(prefix, delimiter, token, start_after, limit)
-        is_keepable = self._freshness.is_immutable(key.prefix) and asked_at > self._forgotten_at
+        text, asked_at = str(prefix), self._clock()
+        page, _ = await self.fetch(prefix, query)
+        is_keepable = self._freshness.is_immutable(text) and asked_at > self._forgotten_at
         # An empty listing is like a 404, which is never remembered. A write in doubt may yet land.
         is_keepable = is_keepable and bool(page.objects or page.prefixes)
-        if is_keepable and not any(
-            url.startswith(key.prefix) for url in self._revalidator.in_doubt
-        ):
-            self._kept.keep(key, page)
+        if is_keepable and not any(url.startswith(text) for url in self._revalidator.in_doubt):
+            self._kept.keep(query, page)
         return page
 
-    async def fetch(
-        self, prefix: AllowedUrl, delimiter: str, token: str | None, start_after: str, limit: int
-    ) -> tuple[ListPage, int]:
+    async def fetch(self, prefix: AllowedUrl, query: ListQuery) -> tuple[ListPage, int]:
         """A page from the origin, and how many cached objects it confirms."""
-        asked_at = self._clock()
-        page = await self._origins.client(prefix).ask(
-            prefix,
-            "list",
-            lambda origin: origin.list_page(
-                prefix.bucket,
-                prefix.key,
-                delimiter=delimiter,
-                token=token,
-                start_after=start_after,
-                limit=limit,
-            ),
-        )
+        asked_at, client = self._clock(), self._origins.client(prefix)
+        page = await client.ask(prefix, "list", lambda origin: origin.list_page(query))
         return page, await self.learn(prefix, page.objects, asked_at)
 
     async def learn(self, prefix: AllowedUrl, objects: list[ListedObject], asked_at: float) -> int:
@@ -141,9 +123,8 @@ class BulkRevalidation:
             # Listing is only ever a short cut: a role may read and not list.
             with suppress(CacheProxyError):
                 while bulk.is_worth_a_page(pages, refreshed, listing.askers):
-                    page, confirmed = await self._listings.fetch(
-                        listing.prefix, "", token, "", 1000
-                    )
+                    query = ListQuery(listing.prefix, token=token)
+                    page, confirmed = await self._listings.fetch(listing.prefix, query)
                     pages, refreshed, token = pages + 1, refreshed + confirmed, page.next_token
                     if token is None:
                         break

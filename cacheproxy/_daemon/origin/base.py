@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
-from cacheproxy._daemon.model import ListPage, ObjectInfo
+from cacheproxy._daemon.model import ListPage, ListQuery, ObjectInfo
 from cacheproxy._daemon.origin.streams import RequestBody
 from cacheproxy._protocol.urls import ObjectUrl
 
@@ -111,13 +111,7 @@ class Origin(Protocol):
     def writer(self) -> OriginWriter: ...
 
     async def get(
-        self,
-        bucket: str,
-        key: str,
-        *,
-        start: int = 0,
-        end: int | None = None,
-        version: str | None = None,
+        self, url: ObjectUrl, start: int = 0, end: int | None = None, version: str | None = None
     ) -> Download:
         """Start to read at exactly ``start``, even from a server that ignores ranges.
 
@@ -126,19 +120,10 @@ class Origin(Protocol):
         current one, this raises ``ObjectChangedError``, even if the server ignores conditions.
         """
 
-    async def stat(self, bucket: str, key: str) -> ObjectInfo:
+    async def stat(self, url: ObjectUrl) -> ObjectInfo:
         """The current version, without its body."""
 
-    async def list_page(
-        self,
-        bucket: str,
-        prefix: str,
-        *,
-        delimiter: str = "",
-        token: str | None = None,
-        start_after: str = "",
-        limit: int = 1000,
-    ) -> ListPage:
+    async def list_page(self, asked: ListQuery) -> ListPage:
         """One page of keys in the order of their UTF-8 bytes."""
 
     async def close(self) -> None: ...

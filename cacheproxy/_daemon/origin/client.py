@@ -92,7 +92,7 @@ class OriginClient:
         self._slots = asyncio.Semaphore(most_requests)
 
     async def stat(self, url: AllowedUrl) -> ObjectInfo:
-        return await self.ask(url, "stat", lambda origin: origin.stat(url.bucket, url.key))
+        return await self.ask(url, "stat", lambda origin: origin.stat(url))
 
     async def ask(self, url: AllowedUrl, op: str, call: Call[T]) -> T:
         """Make a call that is safe to repeat."""

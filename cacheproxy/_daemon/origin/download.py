@@ -62,7 +62,7 @@ def _extent_of(response: Response, url: ObjectUrl) -> tuple[int, int | None, int
 
 async def _size_by_stat(origin: Origin, url: ObjectUrl, version: str) -> int:
     """For an answer that has no length: without one, a cut body could pass for a whole one."""
-    info = await origin.stat(url.bucket, url.key)
+    info = await origin.stat(url)
     if info.version != version:
         raise changed(url)
     return info.size

@@ -120,9 +120,7 @@ async def _ask(
 ) -> Download:
     try:
         return await client.download(
-            url,
-            lambda origin: origin.get(url.bucket, url.key, start=start, end=end, version=version),
-            after,
+            url, lambda origin: origin.get(url, start, end, version), after
         )
     except RangeNotSatisfiableError:
         if version is None:

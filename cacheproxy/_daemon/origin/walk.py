@@ -7,13 +7,13 @@ that are listed at the same time. That starts only once pages show that there is
 import asyncio
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
-from cacheproxy._daemon.model import ListedObject, ListPage, folder_of
+from cacheproxy._daemon.model import ListedObject, ListPage, ListQuery, folder_of
 from cacheproxy._protocol.errors import OriginRefusedError
 from cacheproxy._protocol.globs import Glob
 from cacheproxy._protocol.limits import MAX_KEY_BYTES
@@ -21,6 +21,7 @@ from cacheproxy._protocol.urls import ObjectUrl, shown
 
 T = TypeVar("T")
 Batches = AsyncGenerator[list[ListedObject], None]
+PageSource = Callable[[ListQuery], Awaitable[ListPage]]
 
 MAX_LISTINGS = 16
 PAGES_AHEAD = 4
@@ -32,18 +33,6 @@ _TINY_FOLDERS_PER_PAGE = 8
 _MAX_FOLDERS_BETWEEN_SAMPLES = 64
 
 _key_of = attrgetter("key")
-
-
-class PageSource(Protocol):
-    def __call__(
-        self,
-        prefix: ObjectUrl,
-        *,
-        delimiter: str = "",
-        token: str | None = None,
-        start_after: str = "",
-        limit: int = 1000,
-    ) -> Awaitable[ListPage]: ...
 
 
 async def walk(list_page: PageSource, prefix: ObjectUrl, *, glob: Glob | None) -> Batches:
@@ -80,9 +69,7 @@ class _Bucket:
             return
         url, token, last_key = self.url._replace(key=prefix), None, ""
         while True:
-            page = await self.list_page(
-                url, delimiter=delimiter, token=token, start_after=start_after
-            )
+            page = await self.list_page(ListQuery(url, delimiter, token, start_after))
             keys = [last_key, *map(_key_of, page.objects)]
             if keys != sorted(keys):
                 # Ranges would miss objects on such a server.

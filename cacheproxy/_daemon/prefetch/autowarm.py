@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from cacheproxy._daemon.access import Access, AllowedUrl
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.fill.listings import Listings
-from cacheproxy._daemon.model import Entry, folder_of
+from cacheproxy._daemon.model import Entry, ListQuery, folder_of
 from cacheproxy._daemon.prefetch.jobs import Jobs
 from cacheproxy._daemon.tasks import Tasks
 from cacheproxy._protocol.errors import CacheProxyError
@@ -75,7 +75,7 @@ class AutoWarm:
         space, root = self._cache.space, str(folder._replace(key=""))
         free_bytes, token = space.free_bytes, None
         while free_bytes > 0:
-            page = await self._listings.page(folder, "/", token, "", 1000)
+            page = await self._listings.page(folder, ListQuery(folder, "/", token))
             entries: list[Entry] = []
             for listed in page.objects:
                 text = root + listed.key

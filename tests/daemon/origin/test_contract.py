@@ -262,8 +262,9 @@ async def test_walks_find_everything_in_order(site):
     for key in keys:
         site.put(key)
 
-    def list_page(prefix, **arguments):
-        return site.origin.list_page(prefix.bucket, prefix.key, **arguments, limit=4)
+    def list_page(query):
+        options = query._replace(limit=4)._asdict()
+        return site.origin.list_page(*options.pop("prefix")[1:], **options)
 
     for pattern, expected in [("set/", keys), ("set/*/3.jpg", keys[3::5])]:
         url = ObjectUrl(site.server.store, site.bucket, "set/")

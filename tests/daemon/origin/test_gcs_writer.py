@@ -2,6 +2,7 @@
 
 import pytest
 
+from cacheproxy._daemon.model import ListQuery
 from cacheproxy._daemon.origin.base import ABSENT, Part, WriteOptions
 from cacheproxy._daemon.origin.gcs.origin import GcsOrigin
 from cacheproxy._daemon.settings import OriginSettings
@@ -32,7 +33,9 @@ async def send_parts(origin, count):
 
 
 async def keys(origin):
-    return [listed.key for listed in (await origin.list_page("data", "")).objects]
+    return [
+        listed.key for listed in (await origin.list_page(ListQuery(URL._replace(key="")))).objects
+    ]
 
 
 @pytest.mark.parametrize("count", [0, 1, 3, 4, 10])
@@ -45,7 +48,7 @@ async def test_any_number_of_parts_is_joined_in_order_and_none_is_left(
     options = WriteOptions(headers=(("content-type", "a/b"),), metadata=(("step", "7"),))
     written = await origin.writer.finish_upload(URL, upload_id, parts, options)
     assert bucket.get(URL.key).content.read() == b"".join(b"%d," % (n + 1) for n in range(count))
-    assert written.info == await origin.stat("data", URL.key)
+    assert written.info == await origin.stat(URL)
     assert {("content-type", "a/b"), ("x-goog-meta-step", "7")} <= set(written.info.headers)
     assert await keys(origin) == [URL.key]
 

@@ -29,7 +29,8 @@ class Listing:
         self.listed = self.in_flight = self.most_in_flight = 0
         self.round_trips = 0.0
 
-    async def list_page(self, prefix, *, delimiter="", token=None, start_after="", limit=1000):
+    async def list_page(self, query):
+        prefix, delimiter, token, start_after, _ = query
         self.prefixes.append(prefix.key)
         number = len(self.prefixes)
         self.in_flight += 1
@@ -186,7 +187,7 @@ async def test_a_failed_request_never_shortens_the_result(pattern):
 
 
 async def test_keys_out_of_order_are_refused():
-    async def list_page(prefix, **_):
+    async def list_page(query):
         return ListPage([ListedObject("b", INFO), ListedObject("a", INFO)], [], None)
 
     with pytest.raises(OriginRefusedError, match="out of order"):

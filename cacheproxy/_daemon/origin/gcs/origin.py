@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from copy import copy
 from typing import Self
 
-from cacheproxy._daemon.model import ListPage, ObjectInfo
+from cacheproxy._daemon.model import ListPage, ListQuery, ObjectInfo
 from cacheproxy._daemon.origin.base import Download
 from cacheproxy._daemon.origin.download import open_download, range_failure
 from cacheproxy._daemon.origin.gcs.answers import (
@@ -51,15 +51,8 @@ class GcsOrigin:
         return checked_document(document, url)
 
     async def get(
-        self,
-        bucket: str,
-        key: str,
-        *,
-        start: int = 0,
-        end: int | None = None,
-        version: str | None = None,
+        self, url: ObjectUrl, start: int = 0, end: int | None = None, version: str | None = None
     ) -> Download:
-        url = ObjectUrl("gs", bucket, key)
         # Without this, GCS unzips an object that is stored zipped, and ignores the range.
         headers = {**self._headers, "accept-encoding": "gzip"}
         query = {**self._query, "alt": "media"}
@@ -80,22 +73,12 @@ class GcsOrigin:
             raise self.requests.explain(answer, url)
         return await open_download(self, answer, parse_download, url, start, end, version)
 
-    async def stat(self, bucket: str, key: str) -> ObjectInfo:
-        url = ObjectUrl("gs", bucket, key)
-        return info_in(await self._describe("download_metadata", url, {}, key), url)
+    async def stat(self, url: ObjectUrl) -> ObjectInfo:
+        return info_in(await self._describe("download_metadata", url, {}, url.key), url)
 
-    async def list_page(
-        self,
-        bucket: str,
-        prefix: str,
-        *,
-        delimiter: str = "",
-        token: str | None = None,
-        start_after: str = "",
-        limit: int = 1000,
-    ) -> ListPage:
-        url = ObjectUrl("gs", bucket, prefix)
-        query = {"maxResults": str(limit), "prefix": prefix}
+    async def list_page(self, asked: ListQuery) -> ListPage:
+        url, delimiter, token, start_after, limit = asked
+        query = {"maxResults": str(limit), "prefix": url.key}
         if delimiter:
             query["delimiter"] = delimiter
         page_token, last_folder = _unwrap(token) if token and delimiter else (token, "")

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
+from cacheproxy._daemon.model import ListQuery
 from cacheproxy._daemon.origin.base import Origin, Part, Upload, WriteOptions, Written
 from cacheproxy._daemon.origin.gcs.answers import FIELD_OF_HEADER, Document, info_in
 from cacheproxy._daemon.origin.gcs.changes import GcsChanges, Terms
@@ -92,7 +93,7 @@ class GcsWriter:
         folder, token = _folder(url, upload_id), None
         with suppress(BucketNotFoundError):
             while True:
-                page = await self._origin.list_page(url.bucket, folder.key, token=token)
+                page = await self._origin.list_page(ListQuery(folder, token=token))
                 await _for_each(self.delete, [url._replace(key=it.key) for it in page.objects])
                 if (token := page.next_token) is None:
                     return

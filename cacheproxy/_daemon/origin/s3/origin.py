@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from cacheproxy._daemon.model import ListPage, ObjectInfo
+from cacheproxy._daemon.model import ListPage, ListQuery, ObjectInfo, folder_of
 from cacheproxy._daemon.origin.base import Download, Origin
 from cacheproxy._daemon.origin.download import open_download, range_failure
 from cacheproxy._daemon.origin.pages import MAX_PAGE_BYTES, checked_page
@@ -30,22 +30,15 @@ class S3Origin:
     def __init__(self, settings: OriginSettings) -> None:
         self.requests = S3Requests(settings)
         self.writer = S3Writer(self.requests)
-        # By bucket and folder: whether to ask for an object's first block with no range.
-        self._skips_range: LRUCache[tuple[str, str], bool] = LRUCache(_MOST_FOLDERS)
+        # By folder: whether to ask for an object's first block with no range.
+        self._skips_range: LRUCache[str, bool] = LRUCache(_MOST_FOLDERS)
 
     async def get(
-        self,
-        bucket: str,
-        key: str,
-        *,
-        start: int = 0,
-        end: int | None = None,
-        version: str | None = None,
+        self, url: ObjectUrl, start: int = 0, end: int | None = None, version: str | None = None
     ) -> Download:
-        url = ObjectUrl("s3", bucket, key)
         headers = _WITH_CHECKSUMS.copy()
         is_first_block = (start, end, version) == (0, BLOCK_BYTES, None)
-        folder = bucket, key.rpartition("/")[0]
+        folder = folder_of(str(url))
         if (start or end is not None) and not (is_first_block and self._skips_range.get(folder)):
             headers["range"] = ByteRange(start, end).header()
         if version is not None:
@@ -66,14 +59,13 @@ class S3Origin:
                 self._skips_range.setdefault(folder, True)
         return download
 
-    async def stat(self, bucket: str, key: str) -> ObjectInfo:
-        url = ObjectUrl("s3", bucket, key)
+    async def stat(self, url: ObjectUrl) -> ObjectInfo:
         answer = await self.requests.send("HEAD", url, _WITH_CHECKSUMS)
         if isinstance(answer, Refusal) and answer.status in (301, 400) and not answer.code:
             # Only the answer to a GET has a body, which tells an expired token from a wrong
             # region. The GET cures either, or fails with the reason.
             with contextlib.suppress(RangeNotSatisfiableError):
-                (await self.get(bucket, key, end=1)).close()
+                (await self.get(url, end=1)).close()
             answer = await self.requests.send("HEAD", url, _WITH_CHECKSUMS)
         if isinstance(answer, Refusal):
             raise self.requests.explain(answer, url)
@@ -83,18 +75,14 @@ class S3Origin:
             raise unintelligible(url, "no size")
         return parse_info(answer, url, int(length), True)
 
-    async def list_page(
-        self,
-        bucket: str,
-        prefix: str,
-        *,
-        delimiter: str = "",
-        token: str | None = None,
-        start_after: str = "",
-        limit: int = 1000,
-    ) -> ListPage:
-        url = ObjectUrl("s3", bucket, prefix)
-        query = {"list-type": "2", "encoding-type": "url", "max-keys": str(limit), "prefix": prefix}
+    async def list_page(self, asked: ListQuery) -> ListPage:
+        url, delimiter, token, start_after, limit = asked
+        query = {
+            "list-type": "2",
+            "encoding-type": "url",
+            "max-keys": str(limit),
+            "prefix": url.key,
+        }
         if delimiter:
             query["delimiter"] = delimiter
         if token:

@@ -77,7 +77,7 @@ async def _uncached(request: GcsRequest, wanted: Wanted, objects: Objects) -> we
     """For a customer's key, and for a generation that is not the live one."""
     service, http, url = request.service, request.http, request.url
     origin = request.origin().selecting(wanted.selection, wanted.key_headers)
-    info = await service.forward(url, "read", lambda _: origin.stat(url.bucket, url.key))
+    info = await service.forward(url, "read", lambda _: origin.stat(url))
     conditions, lines = Conditions.of(http.headers, wanted.check), "X-Cache: bypass\r\n"
     conditions.check(info)
     unzip = _needs_unzipping(info) and not _accepts_gzip(http)
@@ -86,7 +86,7 @@ async def _uncached(request: GcsRequest, wanted: Wanted, objects: Objects) -> we
     if http.method == "HEAD":
         return await reply.finish()
     start, end = part or (0, None)
-    get = partial(origin.get, url.bucket, url.key, start=start, end=end, version=info.version)
+    get = partial(origin.get, url, start, end, info.version)
     with closing(await service.forward_download(url, lambda _: get())) as body:
         send = _send_unzipped if unzip else Reply.pass_on
         return await send(reply, partial(service.forward_piece, body.read))

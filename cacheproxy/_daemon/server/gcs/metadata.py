@@ -6,7 +6,7 @@ from functools import partial
 
 from aiohttp import web
 
-from cacheproxy._daemon.model import ListedObject, ObjectInfo
+from cacheproxy._daemon.model import ListedObject, ListQuery, ObjectInfo
 from cacheproxy._daemon.origin.gcs.answers import Document, info_in
 from cacheproxy._daemon.origin.gcs.requests import bucket_path, object_path
 from cacheproxy._daemon.server.conditions import Conditions
@@ -61,7 +61,7 @@ async def answer_listing(request: GcsRequest) -> web.Response:
         fields = await _selective_page(request, prefix, query)
     else:
         page = await request.service.list_page(
-            prefix, delimiter=query.get("delimiter", ""), token=query.get("pageToken"), limit=limit
+            ListQuery(prefix, query.get("delimiter", ""), query.get("pageToken"), limit=limit)
         )
         root = request.root
         items = [resource_of(root, prefix._replace(key=it.key), it.info) for it in page.objects]

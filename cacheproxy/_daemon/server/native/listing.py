@@ -8,7 +8,7 @@ from urllib.parse import quote
 import msgspec
 from aiohttp import web
 
-from cacheproxy._daemon.model import ListedObject
+from cacheproxy._daemon.model import ListedObject, ListQuery
 from cacheproxy._daemon.origin.patterns import Listed
 from cacheproxy._daemon.server.native.requests import NativeRequest
 from cacheproxy._daemon.service import CacheService
@@ -65,7 +65,7 @@ async def _one_level(
     root = str(prefix._replace(key=""))
     token = None
     while True:
-        page = await service.list_page(prefix, delimiter=delimiter, token=token)
+        page = await service.list_page(ListQuery(prefix, delimiter, token))
         found = [_object_line(root, listed) for listed in page.objects]
         found += [{"prefix": root + folder} for folder in page.prefixes]
         yield sorted(found, key=lambda line: line.get("url") or line["prefix"])

@@ -6,7 +6,7 @@ from urllib.parse import quote_plus
 
 from aiohttp import web
 
-from cacheproxy._daemon.model import ListedObject, ListPage
+from cacheproxy._daemon.model import ListedObject, ListPage, ListQuery
 from cacheproxy._daemon.server.headers import iso_date
 from cacheproxy._daemon.server.requests import StoreRequest, choice, whole_number
 from cacheproxy._daemon.server.s3.documents import as_text, elements, xml_response
@@ -32,12 +32,14 @@ async def answer_listing(request: StoreRequest) -> web.Response:
     next_token = token
     while True:
         page = await request.service.list_page(
-            prefix,
-            delimiter=delimiter,
-            token=next_token,
-            start_after=start_after,
-            # Even a page of no keys must find out whether the bucket may be listed.
-            limit=max(1, min(max_keys, _PAGE_KEYS)),
+            ListQuery(
+                prefix,
+                delimiter,
+                next_token,
+                start_after,
+                # Even a page of no keys must find out whether the bucket may be listed.
+                max(1, min(max_keys, _PAGE_KEYS)),
+            )
         )
         next_token = page.next_token
         # Version 1 goes on from the last entry, and many clients take an empty page for the end.
