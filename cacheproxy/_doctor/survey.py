@@ -94,8 +94,8 @@ class _Lister:
             async with asyncio.timeout(self._timeout_s):
                 return await self._origin.list_page(query)
         raise OriginTimeoutError(
-            f"a listing of {shown(str(query.prefix))} got no answer in time: check the endpoint and "
-            "the network"
+            f"a listing of {shown(str(query.prefix))} got no answer in time: check the endpoint "
+            "and the network"
         )
 
 
