@@ -1,9 +1,14 @@
 """What can be set in the service."""
 
+import os
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct, field
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def default_fill_workers(cores: int) -> int:

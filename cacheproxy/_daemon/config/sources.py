@@ -16,6 +16,7 @@ from cacheproxy._daemon.config.table import SECTIONS, SETTINGS, VARIABLE_PREFIX,
 from cacheproxy._daemon.settings import (
     OriginSettings,
     ServiceSettings,
+    cores,
     default_fill_memory_bytes,
     default_fill_workers,
 )
@@ -70,8 +71,7 @@ def load_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> 
         fields[setting.owner][field] = value
     if "cache_dir" not in fields[ServiceSettings]:
         fields[ServiceSettings]["cache_dir"] = _default_cache_dir(environment)
-    cores = len(os.sched_getaffinity(0))
-    workers = fields[ServiceSettings].setdefault("fill_workers", default_fill_workers(cores))
+    workers = fields[ServiceSettings].setdefault("fill_workers", default_fill_workers(cores()))
     fields[ServiceSettings].setdefault("fill_memory_bytes", default_fill_memory_bytes(workers))
     service = ServiceSettings(
         origin=OriginSettings(**fields[OriginSettings]), **fields[ServiceSettings]

@@ -5,14 +5,13 @@ import hmac
 import re
 import time
 from datetime import datetime
-from functools import lru_cache
 from hashlib import sha256
 from typing import NamedTuple
 from urllib.parse import quote, unquote_to_bytes
 
 from aiohttp import hdrs, web
 
-from cacheproxy._daemon.origin.s3.sigv4 import EMPTY_PAYLOAD, UNSIGNED_PAYLOAD
+from cacheproxy._daemon.origin.s3.sigv4 import EMPTY_PAYLOAD, UNSIGNED_PAYLOAD, signing_key
 from cacheproxy._daemon.server.statuses import SignatureError, UnauthenticatedError
 
 _ALGORITHM = "AWS4-HMAC-SHA256"
@@ -63,7 +62,7 @@ def check_signature(request: web.BaseRequest, token: bytes) -> None:
     rest = "\n".join(
         (canonical_query, _header_lines(request, claim), claim.signed_names, claim.payload_sha256)
     )
-    key = _signing_key(token, scope[1])
+    key = signing_key(token, scope[1])
     # Some clients sign the path as they send it, and some its canonical form. Both name one key.
     for signed_path in dict.fromkeys((path, quote(unquote_to_bytes(_raw(path))))):
         digest = sha256(_raw(f"{request.method}\n{signed_path}\n{rest}")).hexdigest()
@@ -135,14 +134,6 @@ def _header_lines(request: web.BaseRequest, claim: _Claim) -> str:
 def _canonical_pair(pair: str) -> tuple[str, str]:
     name, _, value = _raw(pair.replace("+", " ")).partition(b"=")
     return quote(unquote_to_bytes(name), safe=""), quote(unquote_to_bytes(value), safe="")
-
-
-@lru_cache(maxsize=16)
-def _signing_key(token: bytes, scope: str) -> bytes:
-    key = b"AWS4" + token
-    for part in scope.split("/"):
-        key = hmac.digest(key, part.encode(), "sha256")
-    return key
 
 
 def _malformed() -> SignatureError:

@@ -53,6 +53,14 @@ def sign(
     )
 
 
+@lru_cache(maxsize=16)
+def signing_key(secret: bytes, scope: str) -> bytes:
+    key = b"AWS4" + secret
+    for part in scope.split("/"):
+        key = hmac.digest(key, part.encode(), "sha256")
+    return key
+
+
 def _trimmed(value: str) -> str:
     return " ".join(value.split()) if " " in value or "\t" in value else value
 
@@ -62,7 +70,5 @@ def _for_second(secret_key: str, region: str, second: int) -> tuple[str, str, hm
     """The time stamp, the scope, and an HMAC that lacks only the hash of the request."""
     stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(second))
     scope = f"{stamp[:8]}/{region}/s3/aws4_request"
-    key = f"AWS4{secret_key}".encode()
-    for part in scope.split("/"):
-        key = hmac.digest(key, part.encode(), "sha256")
+    key = signing_key(secret_key.encode(), scope)
     return stamp, scope, hmac.new(key, f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n".encode(), "sha256")

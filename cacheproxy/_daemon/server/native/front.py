@@ -12,18 +12,16 @@ from cacheproxy._daemon.server import statuses
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.headers import content_lines, header_lines
 from cacheproxy._daemon.server.listener import connection_of
-from cacheproxy._daemon.server.native import manifests, status, writes
+from cacheproxy._daemon.server.native import locate, manifests, status, writes
 from cacheproxy._daemon.server.native.batch import Batches
 from cacheproxy._daemon.server.native.documents import Fields
 from cacheproxy._daemon.server.native.listing import answer_listing
-from cacheproxy._daemon.server.native.locate import Locator
 from cacheproxy._daemon.server.native.page import page
 from cacheproxy._daemon.server.native.requests import (
     INSTANCE,
     NativeRequest,
     checked_job,
     json_response,
-    reply_lines,
 )
 from cacheproxy._daemon.server.objects import Objects
 from cacheproxy._protocol.errors import CacheProxyError, error_to_json
@@ -53,11 +51,10 @@ class NativeFront:
         self._context = context
         self._lines = header_lines([(INSTANCE, context.instance)])
         self._objects = Objects(context.service, self._describe)
-        locator = Locator(context.service, context.bodies, reply_lines(context))
         self.routes: dict[str, dict[str, Handler]] = {
             "/v1/read": {"POST": Batches(context).answer},
-            "/v1/locate": {"POST": lambda request: locator.answer(request.http)},
-            "/v1/locate/blocks": {"POST": lambda request: locator.answer_for_blocks(request.http)},
+            "/v1/locate": {"POST": locate.objects},
+            "/v1/locate/blocks": {"POST": locate.blocks},
             "/v1/list": {"GET": answer_listing},
             "/v1/manifests": {"POST": manifests.post},
             "/v1/manifests/<id>": {

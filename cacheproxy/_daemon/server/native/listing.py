@@ -22,8 +22,6 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 
 async def answer_listing(request: NativeRequest) -> web.StreamResponse:
     service, query = request.service, request.query("url", "glob", "delimiter")
-    if "url" not in query:
-        raise InvalidRequestError("say what to list: add ?url=s3://bucket/prefix, percent-encoded")
     url, may_glob = parse_prefix(query["url"]), query.is_true("glob", "true")
     delimiter = query.get("delimiter", "")
     if delimiter and may_glob and has_wildcard(url.key):

@@ -10,6 +10,7 @@ from aiohttp import web
 from cacheproxy._daemon.counters import OriginCounters
 from cacheproxy._daemon.server.native.metrics import exposition
 from cacheproxy._daemon.server.native.requests import NativeRequest
+from cacheproxy._daemon.settings import cores
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -28,7 +29,7 @@ async def status(request: NativeRequest) -> object:
             "allow": service.settings.allow,
             "allow_write": service.settings.allow_write,
         },
-        "cpu": {"used_s": time.process_time(), "waited_s": _core_wait_s(), "cores": _cores()},
+        "cpu": {"used_s": time.process_time(), "waited_s": _core_wait_s(), "cores": cores()},
         "connections": {"open": len(context.connections), "limit": context.connections.limit},
         "cache": service.usage(),
         "reads": counters.reads,
@@ -66,10 +67,6 @@ def _core_wait_s() -> float | None:
         return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     except OSError:
         return None
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _origin_status(origin: OriginCounters) -> dict[str, Any]:
