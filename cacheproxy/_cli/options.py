@@ -43,8 +43,8 @@ def add_all_of_aws_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--all-of-aws",
         action=argparse.BooleanOptionalAction,
-        help="also set AWS_ENDPOINT_URL, which s3torchconnector needs, and which cuts off STS, SQS "
-        "and the other services (default: if s3torchconnector is installed)",
+        help="also set AWS_ENDPOINT_URL, for clients that read nothing else; it cuts off STS, SQS "
+        "and the other services (default: redirect s3torchconnector through PYTHONPATH instead)",
     )
 
 

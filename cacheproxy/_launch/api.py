@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from cacheproxy._client.client import Client
 from cacheproxy._launch.environment import Redirection, apply, redirect_clients
 from cacheproxy._launch.libraries import needing_libraries
+from cacheproxy._launch.startup.sitecustomize import redirect_s3torchconnector
 
 log = logging.getLogger("cacheproxy")
 
@@ -46,6 +47,9 @@ def start(url: str | None = None, *, set_environment: bool = True, **settings: V
             redirect_clients(found.daemon, os.environ) if set_environment else Redirection()
         )
         apply(redirection.variables, os.environ)
+        if "PYTHONPATH" in redirection.variables:
+            # That variable reaches only the processes that start from now on.
+            redirect_s3torchconnector()
     if found.started:
         log.info("%s", found.arrival)
     for warning in (*found.warnings, *redirection.warnings):

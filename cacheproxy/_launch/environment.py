@@ -12,6 +12,7 @@ from cacheproxy._client.address import URL_VARIABLE
 from cacheproxy._client.tokens import find_token
 from cacheproxy._launch.profiles import ProfileStores
 from cacheproxy._launch.running import Running
+from cacheproxy._launch.startup import sitecustomize
 from cacheproxy._protocol.access import DEFAULT_IDENTITY
 from cacheproxy._protocol.aws_profiles import (
     CONFIG_VARIABLE,
@@ -66,8 +67,8 @@ def redirect_clients(
 ) -> Redirection:
     """If it ``is_temporary``, the caller removes the copy of the AWS config.
 
-    ``all_of_aws`` also sets ``AWS_ENDPOINT_URL``, which sends STS, SQS and the rest here too. By
-    default it is set only where s3torchconnector, which reads nothing else, is installed.
+    ``all_of_aws`` also sets ``AWS_ENDPOINT_URL``, which sends STS, SQS and the rest here too. If
+    it is None, s3torchconnector, which reads nothing else, is redirected through ``PYTHONPATH``.
     """
     s3, gcs = daemon.front("s3"), daemon.front("gcs")
     redirection = Redirection()
@@ -137,8 +138,10 @@ def _by_variable(
 ) -> Redirection:
     origin, own = daemon.origin("s3"), without_ours(environment)
     variables: Variables = {"AWS_ENDPOINT_URL_S3": front, **_s3_keys(daemon, environment)}
-    if PathFinder.find_spec("s3torchconnector") if all_of_aws is None else all_of_aws:
+    if all_of_aws:
         variables["AWS_ENDPOINT_URL"] = front
+    elif all_of_aws is None and PathFinder.find_spec("s3torchconnector"):
+        variables["PYTHONPATH"] = _python_path(environment)
     if origin in _endpoints(environment, *ENDPOINT_VARIABLES):
         # We overwrite the name of the origin, which the next daemon must still know.
         variables["CACHEPROXY_S3_ENDPOINT"] = origin
@@ -247,6 +250,12 @@ def _has_credentials(environment: Mapping[str, str]) -> bool:
 def _endpoints(environment: Mapping[str, str], *names: str) -> list[str]:
     texts = (environment.get(name, "").strip().rstrip("/") for name in names)
     return [text if "://" in text else f"http://{text}" for text in texts]
+
+
+def _python_path(environment: Mapping[str, str]) -> str:
+    # An empty entry means the current folder, so none may be added.
+    own = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
+    return os.pathsep.join(dict.fromkeys([sitecustomize.FOLDER, *own]))
 
 
 def _no_proxy(environment: Mapping[str, str], hosts: list[str | None]) -> str:
