@@ -11,6 +11,10 @@ from cacheproxy._doctor.survey import Dataset
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
 _USD_PER_GB_OUT_OF_THE_CLOUD = {"s3": 0.09, "gs": 0.12}
+# On both clouds, within North America or within Europe.
+USD_PER_GB_BETWEEN_REGIONS = 0.02
+# No VM is in one of these locations of GCS, so each read is billed as from another region.
+_MULTI_REGIONS = ("us", "eu", "asia")
 # A file's header, its row in the catalogue and its name; then the disk rounds it up.
 _FILE_OVERHEAD_BYTES = 1200
 _DISK_UNIT_BYTES = 4096
@@ -21,7 +25,9 @@ class Epoch(Struct, kw_only=True):
     seconds: float
     # Requests and retrieval.
     usd: float
-    # On top of that, if the bytes leave the bucket's cloud.
+    # On top of that, if the bytes go to another region of the bucket's cloud.
+    cross_region_usd: float
+    # Or if they leave that cloud.
     transfer_usd: float
 
 
@@ -32,13 +38,19 @@ class Estimates(Struct, kw_only=True):
     needed_bytes: int
     needed_files: int
     cached_share: float
+    is_multi_region: bool
     without_cache: Epoch
     first_epoch: Epoch
     later_epochs: Epoch
 
 
 def estimate(
-    store: str, dataset: Dataset, speeds: Speeds, machine: Machine, readers: int
+    store: str,
+    dataset: Dataset,
+    speeds: Speeds,
+    machine: Machine,
+    readers: int,
+    region: str | None = None,
 ) -> Estimates:
     files = dataset.objects * max(1, math.ceil(dataset.mean_bytes / BLOCK_BYTES))
     file_bytes = dataset.bytes / files + _FILE_OVERHEAD_BYTES
@@ -59,10 +71,12 @@ def estimate(
     later_s = max(share * disk_s, (1 - share) * first_s)
 
     def epoch(seconds: float, requests: int, fetched_share: float) -> Epoch:
+        fetched_gb = fetched_share * dataset.bytes / 1e9
         return Epoch(
             seconds=seconds,
             usd=fetched_share * _price_usd(dataset, requests),
-            transfer_usd=fetched_share * dataset.bytes / 1e9 * _USD_PER_GB_OUT_OF_THE_CLOUD[store],
+            cross_region_usd=fetched_gb * USD_PER_GB_BETWEEN_REGIONS,
+            transfer_usd=fetched_gb * _USD_PER_GB_OUT_OF_THE_CLOUD[store],
         )
 
     return Estimates(
@@ -70,6 +84,7 @@ def estimate(
         needed_bytes=needed_bytes,
         needed_files=files,
         cached_share=share,
+        is_multi_region=store == "gs" and region in _MULTI_REGIONS,
         without_cache=epoch(direct_s, dataset.objects, 1),
         first_epoch=epoch(first_s, files, 1),
         later_epochs=epoch(later_s, files, 1 - share),

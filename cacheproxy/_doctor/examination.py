@@ -1,8 +1,5 @@
 """One run of the doctor: measure this machine and each URL in turn, then draw the conclusions."""
 
-import asyncio
-import logging
-import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +7,7 @@ import uvloop
 from msgspec import Struct
 
 from cacheproxy._daemon.origin.identity import identity_of
-from cacheproxy._daemon.origin.registry import endpoint_of, open_origins
+from cacheproxy._daemon.origin.registry import endpoint_of
 from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._doctor.credentials import borrowed_origin, daemon_access, failure_finding
 from cacheproxy._doctor.estimates import Estimates, estimate
@@ -22,6 +19,7 @@ from cacheproxy._doctor.findings import (
     machine_findings,
 )
 from cacheproxy._doctor.machine import Machine, examine_machine
+from cacheproxy._doctor.origin import opened_origin, prepare_process
 from cacheproxy._doctor.probe import Prober, Speeds
 from cacheproxy._doctor.region import region_of
 from cacheproxy._doctor.survey import Dataset, Survey, survey
@@ -67,11 +65,7 @@ def examine(
     options: Options,
     say: Callable[[str], None],
 ) -> Examination:
-    # What the origins would log, the report says.
-    logging.getLogger("cacheproxy._daemon.origin.lookup").addHandler(logging.NullHandler())
-    # The origins read the process's variables, and must not find those that lead to a daemon.
-    for name in os.environ.keys() - requested.environment.keys():
-        del os.environ[name]
+    prepare_process(requested)
     daemon = requested.find_daemon()
     say("measuring this machine")
     machine = examine_machine(
@@ -109,7 +103,9 @@ def _diagnose(
         return found
 
     found.dataset = listed.dataset
-    found.estimates = estimate(url.store, listed.dataset, found.speeds, machine, options.readers)
+    found.estimates = estimate(
+        url.store, listed.dataset, found.speeds, machine, options.readers, found.region
+    )
     found.findings = [
         *bucket_findings(found.speeds, found.estimates, found.region),
         *dataset_findings(listed.dataset, found.estimates, machine),
@@ -127,15 +123,11 @@ def _diagnose(
 async def _measure(
     url: ObjectUrl, settings: OriginSettings, options: Options, timeout_s: float
 ) -> tuple[Survey, str | None, Speeds]:
-    origins = open_origins(settings)
-    origin = origins[url.store]
-    try:
+    async with opened_origin(settings, url) as origin:
         # First, so that the search for credentials is not counted as listing.
         region = await region_of(origin, url, timeout_s)
         listed = await survey(
             origin, url, budget_s=options.list_s, timeout_s=timeout_s, objects=options.objects
         )
         speeds = await Prober(origin, url, listed.sample, timeout_s).measure(options.read_s)
-    finally:
-        await asyncio.gather(*(each.close() for each in origins.values()))
     return listed, region, speeds

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from cacheproxy._daemon.origin.storage_classes import ARCHIVED, COLD_PRICES
 from cacheproxy._daemon.prefetch.advice import FAR_LATENCY_S
-from cacheproxy._doctor.estimates import Estimates
+from cacheproxy._doctor.estimates import USD_PER_GB_BETWEEN_REGIONS, Estimates
 from cacheproxy._doctor.machine import Machine
 from cacheproxy._doctor.probe import THROTTLED_SHARE, Speeds
 from cacheproxy._doctor.survey import Dataset
@@ -73,6 +73,14 @@ def bucket_findings(speeds: Speeds, estimates: Estimates, region: str | None) ->
             "Let the daemon prefetch: give it the order of the reads through "
             "cacheproxy.torch, cacheproxy.tensorflow or Client.stream, or warm it with "
             "`cacheproxy prefetch`.",
+        )
+    if estimates.is_multi_region:
+        yield Finding(
+            "multi_region",
+            f"The bucket is in the multi-region {str(region).upper()}, so even a VM within it pays "
+            f"${USD_PER_GB_BETWEEN_REGIONS:.2f} or more for each GB that it reads.",
+            "Keep training data in a bucket in the VM's own region. With the cache, a run pays "
+            "once for what fits.",
         )
     if (failed := sum(speeds.failures.values())) > _FAILING_SHARE * speeds.requests:
         yield Finding(

@@ -117,11 +117,15 @@ def _epochs(estimates: Estimates) -> Iterator[str]:
     def row(name: str, epoch: Epoch) -> tuple[str, ...]:
         # Only a disk that could not be measured takes no time.
         time = duration(epoch.seconds) if epoch.seconds else "unknown"
-        return name, time, _dollars(epoch.usd), _dollars(epoch.usd + epoch.transfer_usd)
+        nearby = "-" if estimates.is_multi_region else _dollars(epoch.usd)
+        farther = (
+            _dollars(epoch.usd + usd) for usd in (epoch.cross_region_usd, epoch.transfer_usd)
+        )
+        return name, time, nearby, *farther
 
     yield ""
     yield from table(
-        ("an epoch's reads, estimated", "time", "list price", "from outside the cloud"),
+        ("an epoch's reads, estimated", "time", "in its region", "in another", "outside the cloud"),
         [
             row(f"no cache, {estimates.readers} in flight", estimates.without_cache),
             row("cache, first epoch", estimates.first_epoch),

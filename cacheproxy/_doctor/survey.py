@@ -4,7 +4,8 @@ import asyncio
 import random
 import time
 from collections import Counter
-from contextlib import aclosing, suppress
+from contextlib import aclosing
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -13,19 +14,18 @@ from cacheproxy._daemon.model import ListedObject, ListPage, ListQuery
 from cacheproxy._daemon.origin.base import Origin
 from cacheproxy._daemon.origin.patterns import Listed
 from cacheproxy._daemon.origin.storage_classes import ARCHIVED, storage_class_of
+from cacheproxy._doctor.origin import retried
 from cacheproxy._protocol.errors import (
     AccessDeniedError,
     CacheProxyError,
     CredentialsError,
     NotFoundError,
     OriginRefusedError,
-    OriginTimeoutError,
 )
 from cacheproxy._protocol.globs import no_match
 from cacheproxy._protocol.urls import ObjectUrl, shown
 
 _SAMPLE = 4096
-_ATTEMPTS = 4
 
 
 class Dataset(Struct, kw_only=True):
@@ -79,24 +79,11 @@ class _Lister:
         self.requests = 0
 
     async def __call__(self, query: ListQuery) -> ListPage:
-        for attempt in range(_ATTEMPTS - 1):
-            try:
-                return await self._attempt(query)
-            except CacheProxyError as error:
-                if not error.retryable:
-                    raise
-            await asyncio.sleep(0.1 * 2**attempt)
-        return await self._attempt(query)
+        return await retried(partial(self._attempt, query), query.prefix, self._timeout_s)
 
     async def _attempt(self, query: ListQuery) -> ListPage:
         self.requests += 1
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._timeout_s):
-                return await self._origin.list_page(query)
-        raise OriginTimeoutError(
-            f"a listing of {shown(str(query.prefix))} got no answer in time: check the endpoint "
-            "and the network"
-        )
+        return await self._origin.list_page(query)
 
 
 async def survey(

@@ -90,6 +90,18 @@ def test_it_says_why_one_of_two_datasets_is_slower(doctor, bucket):
         assert words in text
 
 
+@pytest.mark.parametrize(("location", "is_billed"), [("US", True), ("US-CENTRAL1", False)])
+def test_no_vm_reads_a_multi_region_bucket_for_free(doctor, bucket, location, is_billed):
+    fill(bucket, 10, 1000)
+    bucket.behaviour = Behaviour(region=location, page_size=5)
+    bucket.inject("hang", op="list", nth=2)
+    flags = "--list-time=0.05", "--read-time=0.1", "--objects=1000000000"
+    _, text = doctor("gs://data/train/", *flags, text=True)
+    # A thousand million reads cost $400, and their 1,000 GB cost $20 or $120 to move.
+    assert f"{'-' if is_billed else '$400.00'} $420.00 $520.00" in text
+    assert ("in the multi-region US, so even a VM" in text) == is_billed
+
+
 def test_it_judges_the_running_daemons_origin_cache_and_rules(doctor, bucket, start_daemon):
     fill(bucket, 30, 100_000)
     daemon = start_daemon("--cache-size=1MB", "--allow=s3://data/other/")

@@ -60,6 +60,7 @@ def test_an_epoch_is_estimated_with_and_without_the_cache():
     epochs = found.without_cache, found.first_epoch, found.later_epochs
     assert [epoch.seconds for epoch in epochs] == pytest.approx([12_500, 500, 200])
     assert [epoch.usd for epoch in epochs] == pytest.approx([0.4, 0.4, 0])
+    assert [epoch.cross_region_usd for epoch in epochs] == pytest.approx([2, 2, 0])
     assert [epoch.transfer_usd for epoch in epochs] == pytest.approx([9, 9, 0])
     assert [finding.kind for finding in bucket_findings(SCALING, found, None)] == ["round_trips"]
 
