@@ -1,13 +1,18 @@
-"""Random reads, writes, evictions, cancellations and restarts, against a model of the bucket.
+"""Random reads, writes, evictions, dead clients, damage and restarts, against a model.
 
 The model knows each key's versions and when each was replaced. A read must give the bytes of one
 version that the rules of freshness still allow, and never an older one than the last read gave.
 """
 
 import itertools
+import os
 import shutil
+import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
+from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 from hypothesis import settings
@@ -23,6 +28,7 @@ from hypothesis.stateful import (
 
 from benchmarks.harness.damage import DAMAGES, block_files, damage
 from cacheproxy import Client, NotFoundError
+from cacheproxy._daemon.store.page_cache import is_resident
 from cacheproxy._demo.bucket import Synthetic
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.urls import parse_url, path_of
@@ -33,7 +39,12 @@ from tests.support.daemons import eventually
 TTL_S = 1000
 CAP_BYTES = 11 * 10**6
 URLS = ("s3://data/a", "s3://data/b", "gs://data/c")
-FLAGS = [f"--ttl={TTL_S}", f"--cache-size={CAP_BYTES}", *(f"--allow-write={url}" for url in URLS)]
+FLAGS = [
+    *(f"--ttl={TTL_S}", f"--cache-size={CAP_BYTES}"),
+    # No job ends by idling, which would hide one that outlives its client.
+    "--job-idle=30d",
+    *(f"--allow-write={url}" for url in URLS),
+]
 # A batch of this many is read in place.
 DIRECT_URLS = 8
 
@@ -58,13 +69,15 @@ class Model(RuleBasedStateMachine):
         # For each URL, the versions that a read may still give.
         self.allowed: dict[str, list[Version]] = {url: [] for url in URLS}
         self.jobs: dict[str, float] = {}
+        # The connection that holds each trainer's job, and the job's order.
+        self.trainers: dict[str, tuple[socket.socket, list[str]]] = {}
         self.paused: list[tuple[Reader, str, list[Version]]] = []
 
     def teardown(self):
         for reader, _, _ in self.paused:
             reader.close()
         self.heal()
-        self.daemon.stop()
+        self.stop()
         shutil.rmtree(self.daemon.cache_dir)
 
     @initialize(first=st.tuples(sizes, sizes, sizes))
@@ -98,6 +111,32 @@ class Model(RuleBasedStateMachine):
             assert answer.status == 200
             self.note_version(url, version)
             self.learn(url)
+
+    @rule(url=urls, when=st.sampled_from(["in its body", "after a part", "before the answer"]))
+    def kill_a_writer(self, url, when):
+        self.bucket.clear_faults()
+        size = 5 * 2**20 if when == "after a part" else 300_000
+        version = Version(Synthetic(size, next(self.seeds)))
+        body = version.content.read()
+        if when == "after a part":
+            upload = self.daemon.request("POST", "/v1/uploads", {"url": url}).json()["id"]
+            path = f"/v1/uploads/{quote(upload, safe='')}?url={url}&part=1&offset=0"
+            assert self.daemon.request("PUT", path, body).status == 200
+        elif when == "in its body":
+            writes = self.bucket.count("write")
+            with self.send("PUT", path_of(parse_url(url)), body[:-1], size) as writer:
+                eventually(lambda: self.bucket.count("write") > writes)
+                self.hang_up(writer)
+        else:
+            with (
+                self.bucket.hold(op="write", decided=True) as gate,
+                self.send("PUT", path_of(parse_url(url)), body, size) as writer,
+            ):
+                gate.wait()
+                self.note_version(url, version)
+                self.hang_up(writer)
+            self.learn(url)
+        self.read(url, None, False)
 
     def note_version(self, url, version):
         for earlier in self.allowed[url][-1:]:
@@ -176,6 +215,28 @@ class Model(RuleBasedStateMachine):
             self.evict(url)
         post(self.daemon, order, job="w", warm=True)
 
+    @rule(order=st.lists(urls, min_size=1, unique=True), warm=st.booleans())
+    def start_a_trainer(self, order, warm):
+        job = f"trainer-{next(self.seeds)}"
+        self.jobs[job] = self.clock()
+        manifest = post(self.daemon, order, job=job, warm=warm)
+        holder = self.send("POST", f"/v1/jobs/{job}")
+        self.trainers[job] = holder, order
+        assert holder.recv(4096).startswith(b"HTTP/1.1 200")
+        outcome(self.daemon, manifest)
+
+    @precondition(lambda self: self.trainers)
+    @rule(size=sizes)
+    def kill_a_trainer(self, size):
+        """What it had not read is then replaced, and read by another once the TTL has passed."""
+        job, (holder, order) = self.trainers.popitem()
+        with holder:
+            self.hang_up(holder)
+        self.jobs.pop(job, None)
+        for url in order:
+            self.overwrite(url, size)
+        self.wait(1.1, order)
+
     @precondition(lambda self: self.jobs)
     @rule()
     def cancel_a_job(self):
@@ -197,19 +258,55 @@ class Model(RuleBasedStateMachine):
     def trouble_the_disk(self, nth):
         self.disk.fail(EVERYTHING, nth=nth, times=1)
 
+    # A write to a file would also change the pages that wait in a paused reader's socket.
+    @precondition(lambda self: not self.paused)
+    @rule(kind=st.sampled_from(["flip", "truncate", "delete"]), in_place=st.booleans())
+    def damage_the_files(self, kind, in_place):
+        self.daemon.settle()
+        if kind == "flip" and "tmpfs" in self.daemon.status()["cache"]["device"]:
+            return
+        for path in block_files(self.daemon.cache_dir):
+            # A prefetch may evict it meanwhile.
+            with suppress(FileNotFoundError):
+                HARMS[kind](path)
+        if in_place:
+            self.read_a_batch(URLS, in_place)
+        for url in URLS:
+            self.read(url, None, False)
+
     @rule(kind=st.none() | st.sampled_from(list(DAMAGES)))
     def restart(self, kind):
         self.heal()
-        self.daemon.stop()
+        self.stop()
         if kind is not None:
             for path in block_files(self.daemon.cache_dir)[::2]:
                 damage(path, kind)
         self.daemon.start()
-        self.jobs.clear()
 
     @invariant()
     def the_folder_is_within_the_cap(self):
         assert du_bytes(self.daemon.cache_dir) <= CAP_BYTES
+
+    def send(self, method, path, body=b"", length=0):
+        connection = self.daemon.socket()
+        head = f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n"
+        connection.sendall(head.encode() + body)
+        return connection
+
+    def hang_up(self, connection):
+        """As a killed process does. It returns once the daemon has noticed."""
+        with suppress(ConnectionError):
+            connection.shutdown(socket.SHUT_WR)
+            while connection.recv(4096):
+                pass
+        self.daemon.status()
+
+    def stop(self):
+        self.daemon.stop()
+        for holder, _ in self.trainers.values():
+            holder.close()
+        self.trainers.clear()
+        self.jobs.clear()
 
     def heal(self):
         self.bucket.clear_faults()
@@ -224,6 +321,29 @@ class Model(RuleBasedStateMachine):
         versions = self.allowed[url]
         versions[:] = [version for version in versions if version.replaced_at >= horizon]
         return versions
+
+
+def _flip_on_the_disk(path: Path) -> None:
+    """The last bit. The size and the time of change stay, and the page leaves memory."""
+    with path.open("r+b", buffering=0) as file:
+        fd, before = file.fileno(), path.stat()
+        if (last := before.st_size - 1) < 0:
+            return
+        os.pwrite(fd, bytes([os.pread(fd, 1, last)[0] ^ 1]), last)
+        os.utime(fd, ns=(before.st_atime_ns, before.st_mtime_ns))
+        os.fsync(fd)
+        eventually(
+            lambda: (
+                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED) or not is_resident(fd, last, 1)
+            )
+        )
+
+
+HARMS = {
+    "flip": _flip_on_the_disk,
+    "truncate": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "delete": Path.unlink,
+}
 
 
 def _gives(content: Synthetic | None, start: int | None, status: int, body: object) -> bool:
