@@ -6,19 +6,17 @@ import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from cacheproxy._client.arguments import url_text
-from cacheproxy._client.listing import by_name, glob_matches
+from cacheproxy._client.jobs import Job
+from cacheproxy._client.listing import Folder, Lister, by_name, glob_matches
 from cacheproxy._client.objects import ObjectInfo
 from cacheproxy._client.paths import files_under, path_within
 from cacheproxy._client.uploads import PART_BYTES
 from cacheproxy._client.workers import Workers
 from cacheproxy._protocol.errors import AccessDeniedError, InvalidRequestError, NotFoundError
 from cacheproxy._protocol.urls import parse_prefix, parse_url, shown
-
-if TYPE_CHECKING:
-    from cacheproxy._client.client import Client
 
 COPY_BYTES = 4 * 2**20
 _THREADS = 16
@@ -29,6 +27,26 @@ class Transferred(NamedTuple):
 
     objects: int
     bytes: int
+
+
+class Copier(Lister, Protocol):
+    """What a transfer needs of a ``Client``."""
+
+    def scan(
+        self, prefix: str, /, *, glob: bool, recursive: bool = True
+    ) -> Iterable[ObjectInfo | Folder]: ...
+
+    def prefetch(self, urls: Iterable[str], *, paced: bool, label: str) -> Job: ...
+
+    def check_write(self, url: str) -> None: ...
+
+    def copy(self, source: str, url: str) -> ObjectInfo: ...
+
+    def upload_file(self, path: Path, url: str) -> ObjectInfo: ...
+
+    def download_file(
+        self, url: str, path: str | os.PathLike[str], *, job: str | None = None
+    ) -> ObjectInfo: ...
 
 
 class _Selection(NamedTuple):
@@ -51,7 +69,7 @@ def guess_type(url: str) -> str | None:
     return None if encoding else content_type
 
 
-def upload(client: "Client", path: Path, url: str) -> Transferred:
+def upload(client: Copier, path: Path, url: str) -> Transferred:
     if not path.is_dir():
         return Transferred(1, client.upload_file(path, _named(url, path.name)).size)
     folder = _as_folder(url)
@@ -64,7 +82,7 @@ def upload(client: "Client", path: Path, url: str) -> Transferred:
     return _run(copies)
 
 
-def download(client: "Client", url: str, path: str | os.PathLike[str]) -> Transferred:
+def download(client: Copier, url: str, path: str | os.PathLike[str]) -> Transferred:
     if (selection := _select(client, url)) is None:
         if os.path.isdir(path) or os.fspath(path).endswith("/"):
             path = path_within(path, url.rpartition("/")[2])
@@ -96,7 +114,7 @@ def download(client: "Client", url: str, path: str | os.PathLike[str]) -> Transf
     return done
 
 
-def copy(client: "Client", source: str, url: str) -> Transferred:
+def copy(client: Copier, source: str, url: str) -> Transferred:
     """Between buckets: one object, or all that ``download`` would take."""
     if (selection := _select(client, source)) is None:
         return Transferred(1, client.copy(source, _named(url, source.rpartition("/")[2])).size)
@@ -110,7 +128,7 @@ def copy(client: "Client", source: str, url: str) -> Transferred:
     return done
 
 
-def is_object(client: "Client", url: str) -> bool:
+def is_object(client: Copier, url: str) -> bool:
     """An object of that very name comes before a folder."""
     key = parse_prefix(url_text(url)).key
     try:
@@ -122,7 +140,7 @@ def is_object(client: "Client", url: str) -> bool:
         raise
 
 
-def _select(client: "Client", url: str) -> _Selection | None:
+def _select(client: Copier, url: str) -> _Selection | None:
     """What a glob or a folder holds. None if ``url`` is one object."""
     folder = _as_folder(url)
     if (matches := glob_matches(client, url)) is not None:
