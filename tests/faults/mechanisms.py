@@ -47,8 +47,10 @@ def main(words: list[str]) -> int:
     verdicts = set()
     with tempfile.TemporaryDirectory(prefix="cacheproxy-mechanisms-") as scratch:
         copy = Path(scratch)
-        for folder in ("cacheproxy", "tests", "benchmarks", "scripts"):
+        for folder in ("cacheproxy", "tests", "benchmarks"):
             shutil.copytree(ROOT / folder, copy / folder)
+        # Through a link, the scripts find the checkout's locks and environments.
+        (copy / "scripts").symlink_to(ROOT / "scripts")
         shutil.copy(ROOT / "pyproject.toml", copy)
         for name, mechanism in MECHANISMS.items():
             if not words or any(word in name for word in words):
