@@ -51,7 +51,7 @@ class Survey(NamedTuple):
     sample: list[ListedObject]
 
 
-class _Tally:
+class _Totals:
     def __init__(self) -> None:
         self.objects = self.bytes = self.largest_bytes = 0
         self.classes: Counter[str] = Counter()
@@ -90,63 +90,63 @@ async def survey(
     origin: Origin, url: ObjectUrl, *, budget_s: float, timeout_s: float, objects: int | None
 ) -> Survey:
     """``objects`` is the true count, for a listing that does not end within the budget."""
-    tally, lister = _Tally(), _Lister(origin, timeout_s)
+    totals, lister = _Totals(), _Lister(origin, timeout_s)
     selected = Listed(lister, url)
     began = time.monotonic()
     try:
-        is_whole = await _list(selected, tally, budget_s)
+        is_whole = await _list(selected, totals, budget_s)
     except AccessDeniedError as denied:
         if isinstance(denied, CredentialsError) or not url.key:
             raise
         # A role may read and not list. One object still tells how far away the bucket is.
         try:
             async with asyncio.timeout(timeout_s):
-                tally.add(ListedObject(url.key, await origin.stat(url)))
+                totals.add(ListedObject(url.key, await origin.stat(url)))
         except (CacheProxyError, TimeoutError):
             raise AccessDeniedError(
                 f"{denied}. If it may read but not list, give the URL of one object"
             ) from None
         is_whole = False
     listing_s = time.monotonic() - began
-    if not tally.objects:
+    if not totals.objects:
         if selected.pattern.glob is not None:
             raise NotFoundError(no_match(str(url), as_glob=True))
         raise NotFoundError(f"there is no object under {shown(str(url))}: check the prefix")
     if selected.shortfall is not None:
         raise NotFoundError(selected.shortfall)
 
-    sizes = sorted(listed.info.size for listed in tally.sample)
-    scale = 1.0 if is_whole or objects is None else objects / tally.objects
+    sizes = sorted(listed.info.size for listed in totals.sample)
+    scale = 1.0 if is_whole or objects is None else objects / totals.objects
     dataset = Dataset(
-        objects=round(tally.objects * scale),
-        bytes=round(tally.bytes * scale),
+        objects=round(totals.objects * scale),
+        bytes=round(totals.bytes * scale),
         median_bytes=sizes[len(sizes) // 2],
-        largest_bytes=tally.largest_bytes,
-        storage_classes={name: round(n * scale) for name, n in tally.classes.most_common()},
+        largest_bytes=totals.largest_bytes,
+        storage_classes={name: round(n * scale) for name, n in totals.classes.most_common()},
         listing_s=listing_s,
         listing_requests=lister.requests,
         counted="all" if is_whole else "part" if objects is None else "scaled",
     )
-    sample = [listed for listed in tally.sample if storage_class_of(listed.info) not in ARCHIVED]
+    sample = [listed for listed in totals.sample if storage_class_of(listed.info) not in ARCHIVED]
     if not sample:
         raise OriginRefusedError(
             f"the objects under {shown(str(url))} are archived "
-            f"({', '.join(sorted(ARCHIVED & set(tally.classes)))}): restore them, and copy them "
+            f"({', '.join(sorted(ARCHIVED & set(totals.classes)))}): restore them, and copy them "
             "to the standard class"
         )
-    tally.chance.shuffle(sample)
+    totals.chance.shuffle(sample)
     return Survey(dataset, sample)
 
 
-async def _list(selected: Listed, tally: _Tally, budget_s: float) -> bool:
+async def _list(selected: Listed, totals: _Totals, budget_s: float) -> bool:
     """Whether the listing reached its end. The budget starts with the first object."""
     limit = asyncio.timeout(None)
     try:
         async with limit, aclosing(selected.batches()) as batches:
             async for batch in batches:
                 for listed in batch:
-                    tally.add(listed)
-                if tally.objects and limit.when() is None:
+                    totals.add(listed)
+                if totals.objects and limit.when() is None:
                     limit.reschedule(asyncio.get_running_loop().time() + budget_s)
     except TimeoutError:
         if not limit.expired():

@@ -65,7 +65,7 @@ class RequestedSettings:
         return None if self.url is None else Running.find(self.url, self.settings.token)
 
     def serve_arguments(self) -> list[str]:
-        """The flags of a daemon that meets these wishes."""
+        """The flags of a daemon that has these settings."""
         arguments = [] if self._flags.config is None else [f"--config={self._flags.config}"]
         for name, setting in SETTINGS.items():
             value = getattr(self._flags, name)

@@ -170,7 +170,7 @@ def test_a_batch_that_strays_from_its_manifest_takes_each_entry_once(daemon, cac
         assert (job.status().read, reads(daemon)) == (10 + 1 + 5 + 5, len(batch))
 
 
-def test_a_run_of_expected_reads_vouches_for_no_other_object(start_daemon, bucket, dataset, put):
+def test_a_run_of_expected_reads_makes_no_other_object_fresh(start_daemon, bucket, dataset, put):
     clock = SimpleNamespace(now=time.time() + 10**6)
     daemon = start_daemon("--ttl=60s", clock=lambda: clock.now)
     bodies = dataset(20)

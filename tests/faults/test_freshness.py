@@ -165,7 +165,7 @@ def test_a_job_checks_once_and_a_new_job_sees_every_change(bucket, start, clock,
     assert read(daemon, url) == b"newer"
 
 
-def test_a_job_does_not_vouch_for_a_read_that_it_is_not_expecting(bucket, start, clock):
+def test_a_job_makes_no_read_fresh_that_it_is_not_expecting(bucket, start, clock):
     daemon = start()
     outcome(daemon, post(daemon, [URL], job="once"))
     assert read(daemon, URL) == b"old"
@@ -199,7 +199,7 @@ def test_a_change_during_a_job_is_served_and_reported(bucket, start, caplog):
     assert URL in caplog.text
 
 
-def test_an_idle_job_expires_and_vouches_no_more(bucket, start, clock):
+def test_an_idle_job_expires_and_then_keeps_nothing_fresh(bucket, start, clock):
     daemon = start("--job-idle=500s")
     manifest = post(daemon, [URL] * 9)
     outcome(daemon, manifest)
@@ -261,7 +261,7 @@ def test_a_recheck_of_an_unchanged_object_moves_no_body(bucket, start, clock, st
     assert (bucket.count(), bucket.sent_bytes()) == (1, 0)
 
 
-def test_the_ttl_counts_from_the_question_not_from_a_late_answer(bucket, start, clock):
+def test_the_ttl_counts_from_the_request_not_from_a_late_answer(bucket, start, clock):
     daemon = start()
     with bucket.hold(decided=True) as gate:
         early = Reader(daemon, URL, NO_CACHE)

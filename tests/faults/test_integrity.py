@@ -130,7 +130,7 @@ def test_a_damaged_block_is_fetched_again_after_a_start(bucket, daemon, way, siz
     assert metric(daemon, "damaged_blocks_total") >= len(DAMAGES)
 
 
-def test_a_prefetch_does_not_vouch_for_a_block_that_it_never_read(bucket, daemon):
+def test_a_prefetch_verifies_no_block_that_it_never_read(bucket, daemon):
     bodies = put_many(bucket, 3)
     cache(daemon, bodies)
     daemon.stop()
