@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import tomllib
 from pathlib import Path
 
@@ -26,19 +27,22 @@ def verdict(copy: Path, mechanism: dict) -> str:
         return "OUT OF DATE"
     test = mechanism["test"]
     files = [p for p in (copy / "tests").rglob("test_*.py") if f"def {test}(" in p.read_text()]
-    options = ["-xq", f"--timeout={_PATIENCE_S}", *(f"{file}::{test}" for file in files)]
+    names = [f"{file}::{test}" for file in files]
 
-    def run_test() -> int:
-        command = [sys.executable, "-m", "pytest", *options]
+    def run_test(*options: str) -> int:
+        command = [sys.executable, "-m", "pytest", "-xq", *options, *names]
         # Children must import the copy too, and not the installed checkout.
         environment = {**os.environ, "PYTHONPATH": str(copy)}
         return subprocess.run(command, cwd=copy, env=environment, capture_output=True).returncode
 
+    started = time.monotonic()
     if not files or run_test() != 0:
         return "FAILS ANYWAY"
+    # A test that hangs has caught it. One that is only slow must not look so.
+    timeout = f"--timeout={_PATIENCE_S + 2 * (time.monotonic() - started):.0f}"
     path.write_text(source.replace(mechanism["from"], mechanism["to"]))
     try:
-        return "caught" if run_test() == _TESTS_FAILED else "NOT CAUGHT"
+        return "caught" if run_test(timeout) == _TESTS_FAILED else "NOT CAUGHT"
     finally:
         path.write_text(source)
 
