@@ -22,7 +22,7 @@ def test_each_test_that_the_page_names_exists():
 
 def test_each_promise_has_a_mechanism_whose_test_is_on_the_page():
     numbers = {name.split()[0] for name in MECHANISMS}
-    assert numbers == set(PROMISES) == set(map(str, range(1, 11)))
+    assert numbers == set(PROMISES) == set(map(str, range(1, 12)))
     assert {m["test"] for m in MECHANISMS.values()} <= named_in("".join(PROMISES.values()))
 
 

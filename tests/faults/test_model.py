@@ -5,6 +5,7 @@ version that the rules of freshness still allow, and never an older one than the
 """
 
 import itertools
+import mmap
 import os
 import shutil
 import socket
@@ -33,6 +34,7 @@ from cacheproxy._demo.bucket import Synthetic
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.urls import parse_url, path_of
 from tests.faults.disks import EVERYTHING, du_bytes
+from tests.faults.dying import hang_up, hold, send
 from tests.faults.readers import NO_CACHE, Reader, attempt, is_retryable, outcome, post, span
 from tests.support.daemons import eventually
 
@@ -124,17 +126,21 @@ class Model(RuleBasedStateMachine):
             assert self.daemon.request("PUT", path, body).status == 200
         elif when == "in its body":
             writes = self.bucket.count("write")
-            with self.send("PUT", path_of(parse_url(url)), body[:-1], size) as writer:
+            with send(self.daemon, "PUT", path_of(parse_url(url)), body[:-1], size) as writer:
                 eventually(lambda: self.bucket.count("write") > writes)
-                self.hang_up(writer)
+                hang_up(self.daemon, writer)
         else:
+            # The bucket drops this request. The test makes it land, once a read has come between.
+            self.bucket.inject("reset", op="write", times=1)
             with (
-                self.bucket.hold(op="write", decided=True) as gate,
-                self.send("PUT", path_of(parse_url(url)), body, size) as writer,
+                self.bucket.hold(op="write") as gate,
+                send(self.daemon, "PUT", path_of(parse_url(url)), body, size) as writer,
             ):
                 gate.wait()
-                self.note_version(url, version)
-                self.hang_up(writer)
+                hang_up(self.daemon, writer)
+            self.read(url, None, False)
+            self.bucket.put(url[-1], version.content)
+            self.note_version(url, version)
             self.learn(url)
         self.read(url, None, False)
 
@@ -215,23 +221,24 @@ class Model(RuleBasedStateMachine):
             self.evict(url)
         post(self.daemon, order, job="w", warm=True)
 
-    @rule(order=st.lists(urls, min_size=1, unique=True), warm=st.booleans())
-    def start_a_trainer(self, order, warm):
+    @rule(order=st.lists(urls, min_size=1, unique=True), killed=st.booleans())
+    def start_a_trainer(self, order, killed):
+        """It reads the first of its two epochs."""
         job = f"trainer-{next(self.seeds)}"
         self.jobs[job] = self.clock()
-        manifest = post(self.daemon, order, job=job, warm=warm)
-        holder = self.send("POST", f"/v1/jobs/{job}")
-        self.trainers[job] = holder, order
-        assert holder.recv(4096).startswith(b"HTTP/1.1 200")
-        outcome(self.daemon, manifest)
+        post(self.daemon, 2 * order, job=job)
+        self.trainers[job] = hold(self.daemon, job), order
+        for url in order:
+            self.read(url, None, True)
+        if killed:
+            self.kill_a_trainer(10)
 
     @precondition(lambda self: self.trainers)
     @rule(size=sizes)
     def kill_a_trainer(self, size):
         """What it had not read is then replaced, and read by another once the TTL has passed."""
         job, (holder, order) = self.trainers.popitem()
-        with holder:
-            self.hang_up(holder)
+        hang_up(self.daemon, holder)
         self.jobs.pop(job, None)
         for url in order:
             self.overwrite(url, size)
@@ -260,19 +267,27 @@ class Model(RuleBasedStateMachine):
 
     # A write to a file would also change the pages that wait in a paused reader's socket.
     @precondition(lambda self: not self.paused)
-    @rule(kind=st.sampled_from(["flip", "truncate", "delete"]), in_place=st.booleans())
-    def damage_the_files(self, kind, in_place):
-        self.daemon.settle()
+    @rule(
+        url=urls,
+        size=st.sampled_from([300_000, BLOCK_BYTES + 10]),
+        kind=st.sampled_from(["flip", "truncate", "delete"]),
+        in_place=st.booleans(),
+    )
+    def damage_the_files(self, url, size, kind, in_place):
+        """All of them, among which is one object that was just cached and then verified."""
         if kind == "flip" and "tmpfs" in self.daemon.status()["cache"]["device"]:
             return
+        self.overwrite(url, size)
+        for fresh in (True, False):
+            self.read(url, None, fresh)
+            self.daemon.settle()
         for path in block_files(self.daemon.cache_dir):
             # A prefetch may evict it meanwhile.
             with suppress(FileNotFoundError):
                 HARMS[kind](path)
         if in_place:
-            self.read_a_batch(URLS, in_place)
-        for url in URLS:
-            self.read(url, None, False)
+            self.read_a_batch([url], in_place)
+        self.read(url, None, False)
 
     @rule(kind=st.none() | st.sampled_from(list(DAMAGES)))
     def restart(self, kind):
@@ -286,20 +301,6 @@ class Model(RuleBasedStateMachine):
     @invariant()
     def the_folder_is_within_the_cap(self):
         assert du_bytes(self.daemon.cache_dir) <= CAP_BYTES
-
-    def send(self, method, path, body=b"", length=0):
-        connection = self.daemon.socket()
-        head = f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n"
-        connection.sendall(head.encode() + body)
-        return connection
-
-    def hang_up(self, connection):
-        """As a killed process does. It returns once the daemon has noticed."""
-        with suppress(ConnectionError):
-            connection.shutdown(socket.SHUT_WR)
-            while connection.recv(4096):
-                pass
-        self.daemon.status()
 
     def stop(self):
         self.daemon.stop()
@@ -324,7 +325,7 @@ class Model(RuleBasedStateMachine):
 
 
 def _flip_on_the_disk(path: Path) -> None:
-    """The last bit. The size and the time of change stay, and the page leaves memory."""
+    """The last bit. The size and the time of change stay, and its page leaves memory."""
     with path.open("r+b", buffering=0) as file:
         fd, before = file.fileno(), path.stat()
         if (last := before.st_size - 1) < 0:
@@ -337,6 +338,9 @@ def _flip_on_the_disk(path: Path) -> None:
                 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED) or not is_resident(fd, last, 1)
             )
         )
+        # The other pages come back, with no read-ahead.
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+        file.read(last - last % mmap.PAGESIZE)
 
 
 HARMS = {
