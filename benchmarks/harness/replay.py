@@ -9,7 +9,7 @@ from math import inf
 from cacheproxy._daemon.blocks import Block, CachedObject
 from cacheproxy._daemon.policy import window
 from cacheproxy._daemon.policy.eviction import FILE_WEIGHT_BYTES, EvictionPolicy, Priority
-from cacheproxy._daemon.policy.plan import Job
+from cacheproxy._daemon.policy.plan import Job, Plan
 
 Epochs = Sequence[Sequence[str]]
 
@@ -48,8 +48,8 @@ class Replay:
     def post(self, name: str, order: Sequence[str]) -> Job:
         job = self.eviction.jobs.get(name) or Job(name, self.now)
         self.eviction.open_job(job)
-        plan = job.add_plan(warm=False)
-        job.extend(len(order))
+        plan = Plan(job, warm=False)
+        plan.extend(len(order))
         job.note_sizes([OBJECT_BYTES])
         self._entries[job, plan.offset] = order
         plan.index(order)

@@ -16,7 +16,7 @@ from cacheproxy._daemon.fill.finder import Finder
 from cacheproxy._daemon.fill.listings import BulkRevalidation, Listings
 from cacheproxy._daemon.fill.memory import MemoryBudget
 from cacheproxy._daemon.fill.revalidator import Revalidator
-from cacheproxy._daemon.model import ListedObject, ListPage, ListQuery, ObjectInfo
+from cacheproxy._daemon.model import ListedObject, ListPage, ListQuery
 from cacheproxy._daemon.origin.base import Origin
 from cacheproxy._daemon.origin.client import Call, Open, T
 from cacheproxy._daemon.origin.patterns import Cached, Pattern, read_pattern
@@ -31,7 +31,6 @@ from cacheproxy._daemon.read.accounting import Accounting
 from cacheproxy._daemon.read.direct import Direct
 from cacheproxy._daemon.read.reader import Reader
 from cacheproxy._daemon.read.sources import Sources
-from cacheproxy._daemon.read.stream import Read
 from cacheproxy._daemon.settings import ServiceSettings
 from cacheproxy._daemon.status import Usage
 from cacheproxy._daemon.tasks import Tasks
@@ -39,7 +38,6 @@ from cacheproxy._daemon.write.objects import ObjectWriter
 from cacheproxy._daemon.write.writer import Writer
 from cacheproxy._protocol.errors import OriginTimeoutError
 from cacheproxy._protocol.globs import is_glob
-from cacheproxy._protocol.ranges import ByteRange
 from cacheproxy._protocol.urls import ObjectUrl
 
 _TICK_S = 1.0
@@ -110,22 +108,6 @@ class CacheService:
         except TimeoutError:
             raise OriginTimeoutError("the origin stopped sending the object: try again") from None
 
-    async def stat(
-        self, url: ObjectUrl, *, fresh: bool = False, complete: bool = False
-    ) -> ObjectInfo:
-        return await self._reader.stat(self.allow(url), fresh=fresh, complete=complete)
-
-    async def open(
-        self,
-        url: ObjectUrl,
-        byte_range: ByteRange | None = None,
-        *,
-        fresh: bool = False,
-        job: str | None = None,
-    ) -> Read:
-        """The caller closes the result."""
-        return await self._reader.open(url, byte_range, fresh=fresh, job=job)
-
     async def list_page(self, query: ListQuery) -> ListPage:
         return await self._listings.page(self.allow(query.prefix, "list"), query)
 
@@ -192,9 +174,7 @@ class CacheService:
 
         runner = Runner(cache, revalidator, finder, fetcher, tasks, clock)
         with_tls = [s for s, url in self._storage.endpoints.items() if url.startswith("https:")]
-        scheduler = Scheduler(
-            runner, cache, access, origins, memory, tasks, counters, clock, with_tls
-        )
+        scheduler = Scheduler(runner, cache, access, fetcher, tasks, counters, clock, with_tls)
         jobs = self.jobs = Jobs(settings, scheduler, cache, clock)
         revalidator.on_change = jobs.note_change
         self._storage.on_admitting = scheduler.wake
@@ -202,11 +182,11 @@ class CacheService:
             whole_buckets(settings.auto_warm), jobs, listings, cache, access, tasks, clock
         )
 
-        accounting, store = Accounting(cache, jobs, counters, clock), BlockStore(cache, clock)
+        accounting, store = Accounting(cache, scheduler, counters, clock), BlockStore(cache, clock)
         sources = Sources(cache, revalidator, fetcher, accounting, Runs(), store)
-        reader = self._reader = Reader(sources, finder, access, auto_warm)
+        reader = Reader(sources, finder, access, auto_warm)
         self.read_now, self.read_many_now = reader.now, reader.many_now
-        self.bring_in = reader.bring_in
+        self.stat, self.open, self.bring_in = reader.stat, reader.open, reader.bring_in
         self.direct = Direct(sources, reader)
 
         self.writes = Writer(cache, memory, revalidator, listings, origins, access, counters, clock)

@@ -26,21 +26,21 @@ class Failure(Struct, frozen=True):
     message: str
 
 
-class ManifestStatus(Struct, frozen=True, kw_only=True):
+class ManifestStatus(Struct, kw_only=True):
     id: str
     job: str
-    state: ManifestState
-    total: int
-    ready: int
-    failed: int
-    read: int
-    skipped: int
-    fetched_objects: int
-    fetched_bytes: int
-    ready_bytes: int
-    changed: int
-    failures: list[Failure]
-    changed_urls: list[str]
+    state: ManifestState = "running"
+    total: int = 0
+    ready: int = 0
+    failed: int = 0
+    read: int = 0
+    skipped: int = 0
+    fetched_objects: int = 0
+    fetched_bytes: int = 0
+    ready_bytes: int = 0
+    changed: int = 0
+    failures: list[Failure] = []
+    changed_urls: list[str] = []
 
 
 class JobStatus(Struct, frozen=True, kw_only=True):

@@ -125,7 +125,8 @@ class Cursor:
         """For entries that are all unread."""
         end = start + count
         if count > 1 and (start == self.floor or self.floor < start < end <= self.pointer):
-            self._observe_run(start, end, now)
+            self.front = max(self.front, end)
+            self._add_to_round(start, count, now)
             self._mark(start, end)
         else:
             for position in range(start, end):
@@ -154,10 +155,6 @@ class Cursor:
     def forget_before(self, position: int) -> None:
         del self._marks[: position - self.base], self._setbacks[: position - self.base]
         self.base = position
-
-    def _observe_run(self, start: int, end: int, now: float) -> None:
-        self.front = max(self.front, end)
-        self._add_to_round(start, end - start, now)
 
     def _mark(self, start: int, end: int) -> None:
         self._marks[start - self.base : end - self.base] = bytes([READ]) * (end - start)

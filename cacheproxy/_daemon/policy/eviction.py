@@ -55,7 +55,7 @@ class EvictionPolicy:
     def close_job(self, job: Job) -> None:
         del self.jobs[job.name]
         for plan in list(job.plans):
-            job.retire(plan)
+            plan.retire()
         self._closed.append(job)
 
     def expect(self, read: Entry, index: int, job_name: str | None) -> Expected | None:

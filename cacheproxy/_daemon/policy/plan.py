@@ -35,11 +35,12 @@ def entry_blocks(entry: Entry) -> range | None:
 
 
 class Plan:
-    """One manifest of a job."""
+    """One manifest of a job. A new one follows the job's others."""
 
-    def __init__(self, job: "Job", offset: int, *, warm: bool) -> None:
+    def __init__(self, job: "Job", *, warm: bool) -> None:
+        job.plans.append(self)
         self.job = job
-        self.offset = offset
+        self.offset = job.end
         self.warm = warm
         self.live = True
         # A warm-up that has filled the cache can only go on as the reader frees room.
@@ -54,6 +55,18 @@ class Plan:
         self.order = Order()
         self.indexed = 0
         self._has_ranges = False
+
+    def extend(self, count: int) -> None:
+        """Only for a job's last plan."""
+        self.cursor.extend(count)
+        self.awaits_reader = False
+        self.job.end += count
+
+    def retire(self) -> None:
+        self.job.plans.remove(self)
+        self.job.void.append(range(self.offset, self.offset + self.cursor.total))
+        self.live = False
+        self.order = Order()
 
     def index(self, entries: Sequence[Entry]) -> None:
         """Make the next entries findable."""
@@ -207,21 +220,6 @@ class Job:
             # Capped, so that one huge object is soon forgotten.
             self._recent_bytes += (min(size, 2 * BLOCK_BYTES) - self._recent_bytes) // _RECENT_SIZES
 
-    def add_plan(self, *, warm: bool) -> Plan:
-        self.plans.append(Plan(self, self.end, warm=warm))
-        return self.plans[-1]
-
-    def extend(self, count: int) -> None:
-        self.plans[-1].cursor.extend(count)
-        self.plans[-1].awaits_reader = False
-        self.end += count
-
-    def retire(self, plan: Plan) -> None:
-        self.plans.remove(plan)
-        self.void.append(range(plan.offset, plan.offset + plan.cursor.total))
-        plan.live = False
-        plan.order = Order()
-
     def note_loss(self, url: str, index: int, *, for_room: bool) -> None:
         """A block has left the cache. Fetched for its next use, it serves the later ones too."""
         for plan in self.plans:
@@ -278,7 +276,7 @@ class Job:
             or self._reads_of_later >= _READS_TO_CHANGE_EPOCH
         ):
             first.cursor.skip_to(first.cursor.total)
-            self.retire(first)
+            first.retire()
             self._reads_of_later = 0
 
     def _count_reads(self, count: int, now: float) -> None:

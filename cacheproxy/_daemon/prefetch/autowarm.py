@@ -1,11 +1,12 @@
 """Warms the rest of a folder after its first misses, while that fits in free space."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 
-from cachetools import LRUCache
+from cachetools import TTLCache
 
 from cacheproxy._daemon.access import Access, AllowedUrl
 from cacheproxy._daemon.cache.index import CacheIndex
@@ -35,8 +36,8 @@ class AutoWarm:
     _clock: Callable[[], float]
 
     def __post_init__(self) -> None:
-        # Each folder's misses, and when the first came.
-        self._misses: LRUCache[ObjectUrl, tuple[int, float]] = LRUCache(_MOST_FOLDERS)
+        self._misses: TTLCache[ObjectUrl, Iterator[int]]
+        self._misses = TTLCache(_MOST_FOLDERS, _FORGET_AFTER_S, self._clock)
         self._turns = asyncio.Semaphore(_FOLDERS_AT_ONCE)
 
     def note_miss(self, url: AllowedUrl) -> None:
@@ -46,12 +47,9 @@ class AutoWarm:
         # A prefix may end within the folder, and nothing outside it is warmed.
         widest = min((p for p in self._prefixes if text.startswith(p)), key=len)
         key = max(folder_of(url.key), widest.split("/", 3)[3], key=len)
-        folder, now = url._replace(key=key), self._clock()
-        count, first_at = self._misses.get(folder, (0, now))
-        if now - first_at > _FORGET_AFTER_S:
-            count, first_at = 0, now
-        self._misses[folder] = (count + 1, first_at)
-        if count + 1 == _MISSES_TO_WARM and self._access.may_read(str(folder)):
+        folder = url._replace(key=key)
+        misses = next(self._misses.setdefault(folder, count(1)))
+        if misses == _MISSES_TO_WARM and self._access.may_read(str(folder)):
             self._tasks.spawn(self._warm(folder))
 
     async def _warm(self, folder: AllowedUrl) -> None:

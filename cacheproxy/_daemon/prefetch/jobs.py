@@ -7,8 +7,6 @@ import time
 from collections.abc import AsyncIterable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import compress, count
-from operator import ne
 
 from cacheproxy._daemon.blocks import CachedObject
 from cacheproxy._daemon.cache.index import CacheIndex
@@ -16,7 +14,6 @@ from cacheproxy._daemon.cache.recovery import drop_vanished
 from cacheproxy._daemon.model import Entry, url_of
 from cacheproxy._daemon.policy import window
 from cacheproxy._daemon.policy.eviction import DESERTED_AFTER_S, Priority
-from cacheproxy._daemon.policy.plan import Expected, Job, Plan
 from cacheproxy._daemon.prefetch.manifest import Lease, Manifest
 from cacheproxy._daemon.prefetch.scheduler import Scheduler
 from cacheproxy._daemon.settings import ServiceSettings
@@ -35,8 +32,6 @@ _PAGE_ENTRIES = 1024
 _INDEXED_AT_ONCE = 65_536
 _PAST_MANIFESTS = 64
 _GIVES_WAY_S = 5.0
-# A reader this close ahead of the scheduler has overtaken it. One further off is seeking.
-_OVERTAKING_BLOCKS = 32
 
 
 @dataclass(eq=False)
@@ -49,9 +44,6 @@ class Jobs:
     def __post_init__(self) -> None:
         self._leases = self.scheduler.leases
         self._manifests: dict[str, Manifest] = {}
-        self._by_plan: dict[Plan, Manifest] = {}
-        self._awaited: list[Manifest] = []
-        self.scheduler.on_turn = self._after_turn
 
     async def post(
         self,
@@ -64,7 +56,7 @@ class Jobs:
     ) -> ManifestStatus:
         manifest_id = manifest_id or secrets.token_hex(12)
         known = self._manifests.get(manifest_id)
-        name = known.plan.job.name if known else job or f"manifest-{manifest_id}"
+        name = known.job.name if known else job or f"manifest-{manifest_id}"
         lease = self._leases.get(name) or self._open(name, job is None, speculative)
         async with lease.posting:
             if manifest_id in self._manifests:
@@ -73,54 +65,50 @@ class Jobs:
                 raise ConflictError(f"the job {shown(name)} was closed meanwhile: post again")
             manifest = self._add_manifest(lease, manifest_id, warm)
             try:
-                await self._append(lease, manifest, entries, 0)
+                await self._append(manifest, entries, 0)
             except LimitExceededError:
                 self.cancel(manifest_id)
                 raise
         return manifest.status()
 
     async def extend(self, manifest_id: str, entries: Entries, *, at: int | None) -> ManifestStatus:
-        manifest, lease = self._find(manifest_id)
-        async with lease.posting:
+        manifest = self._find(manifest_id)
+        async with manifest.job.posting:
             self._find(manifest_id)
             if manifest.is_cancelled:
                 return manifest.status()  # Its pages were lost, and its reader goes on without.
-            total = manifest.plan.cursor.total
+            total = manifest.cursor.total
             if at is not None and at > total:
                 raise ConflictError(
                     f"the manifest has {total} entries, so a part at {at} would leave a gap: "
                     "send the parts in order"
                 )
-            await self._append(lease, manifest, entries, 0 if at is None else total - at)
+            await self._append(manifest, entries, 0 if at is None else total - at)
         return manifest.status()
 
     def status(self, manifest_id: str) -> ManifestStatus:
-        return self._find(manifest_id)[0].status()
+        return self._find(manifest_id).status()
 
     async def wait(self, manifest_id: str, timeout_s: float) -> ManifestStatus:
         """The status, once the manifest is no longer running or the time is up."""
-        manifest, _ = self._find(manifest_id)
-        self._awaited.append(manifest)
-        try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(timeout_s):
-                    while manifest.state == "running":
-                        await manifest.settled.wait()
-        finally:
-            self._awaited.remove(manifest)
+        manifest = self._find(manifest_id)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while manifest.state == "running":
+                    await self.scheduler.turned.wait()
         return manifest.status()
 
     def warm(self, manifest_id: str) -> ManifestStatus:
-        manifest, _ = self._find(manifest_id)
-        manifest.plan.warm, manifest.held_up = True, None
+        manifest = self._find(manifest_id)
+        manifest.warm, manifest.held_up = True, None
         self.scheduler.wake()
         return manifest.status()
 
     def cancel(self, manifest_id: str) -> ManifestStatus:
-        manifest, lease = self._find(manifest_id)
-        self._remove(lease, manifest)
-        if lease.is_nameless and not lease.manifests:
-            self.close_job(lease.job.name)
+        manifest = self._find(manifest_id)
+        self._remove(manifest)
+        if manifest.job.is_nameless and not manifest.job.plans:
+            self.close_job(manifest.job.name)
         return manifest.status()
 
     @contextmanager
@@ -138,10 +126,10 @@ class Jobs:
                 self._give_up(lease)
 
     def close_job(self, name: str) -> None:
-        if (lease := self._leases.pop(name, None)) is not None:
-            for manifest in [*lease.manifests, *lease.past]:
-                self._remove(lease, manifest)
-            self._cache.eviction.close_job(lease.job)
+        if (lease := self._leases.get(name)) is not None:
+            for manifest in [*lease.plans, *lease.past]:
+                self._remove(manifest)
+            self._cache.eviction.close_job(lease)
             lease.ended.set()
             self.scheduler.wake()
 
@@ -166,33 +154,14 @@ class Jobs:
 
     def expects(self, url: str) -> bool:
         """Whether a client's manifest names the object."""
-        return any(plan.names(url) and not plan.job.speculative for plan in self._by_plan)
-
-    def entry_of(self, expected: Expected) -> Entry | None:
-        plan = expected.plan
-        if not plan.live or expected.position < plan.cursor.base:
-            return None
-        return next(iter(self._by_plan[plan].pages.get(expected.position)), None)
-
-    def count_following(self, expected: Expected, urls: list[str]) -> int:
-        """How many of ``urls`` are the unread entries from ``expected`` on. At least the first."""
-        plan, position = expected.plan, expected.position
-        most = plan.cursor.count_unread(position, min(len(urls), plan.indexed - position))
-        entries = self._by_plan[plan].pages.get(position, most)
-        return max(1, next(compress(count(), map(ne, entries, urls)), len(entries)))
-
-    def note_block(self, expected: Expected, index: int) -> None:
-        """Keep the scheduler from fetching what the reader has passed within a large object."""
-        manifest = self._by_plan.get(expected.plan)
-        prefetch = None if manifest is None else manifest.large.get(expected.position)
-        if prefetch is not None and index in prefetch.rest[:_OVERTAKING_BLOCKS]:
-            prefetch.rest = range(index, prefetch.rest.stop)[1:] or range(index, index + 1)
+        jobs = [job for job in self._leases.values() if not job.speculative]
+        return any(manifest.names(url) for job in jobs for manifest in job.plans)
 
     def note_change(self, cached: CachedObject) -> None:
         """Report it to each job that has seen the version that is now gone."""
         for name, lease in self._leases.items():
-            if cached.checked_at >= lease.job.began_at and not lease.job.speculative:
-                naming = [m for m in lease.manifests if m.plan.names(cached.url)]
+            if cached.checked_at >= lease.began_at and not lease.speculative:
+                naming = [m for m in lease.plans if m.names(cached.url)]
                 if naming:
                     naming[0].note_change(cached.url)
                     log.warning("%s changed during the job %s", shown(cached.url), shown(name))
@@ -201,30 +170,28 @@ class Jobs:
         now = self._clock()
         if len(self._leases) >= MAX_JOBS:
             self._close_an_idle_job(now)
-        job = Job(name, now, speculative=speculative)
-        self._cache.eviction.open_job(job)
-        lease = self._leases[name] = Lease(job, now, is_nameless)
+        lease = Lease(name, now, is_nameless=is_nameless, speculative=speculative)
+        self._cache.eviction.open_job(lease)
         return lease
 
     def _give_up(self, lease: Lease) -> None:
-        job = lease.job
-        if lease.is_running and not job.read_bytes and all(plan.warm for plan in job.plans):
+        if lease.is_running and not lease.read_bytes and all(m.warm for m in lease.plans):
             # A program may start a warm-up and exit.
-            lease.is_orphaned = job.is_deserted = True
+            lease.is_orphaned = lease.is_deserted = True
         else:
-            log.info("the job %s has ended with its client", shown(job.name))
-            self.close_job(job.name)
+            log.info("the job %s has ended with its client", shown(lease.name))
+            self.close_job(lease.name)
 
     def _close_an_idle_job(self, now: float) -> None:
         """One that has all that it needs goes first, then one that no client holds."""
         idle = [lease for lease in self._leases.values() if lease.idle_s(now)]
-        finished = [lease for lease in idle if all(m.state == "done" for m in lease.manifests)]
+        finished = [lease for lease in idle if all(m.state == "done" for m in lease.plans)]
         silent = [lease for lease in idle if not lease.holds and lease.idle_s(now) > _GIVES_WAY_S]
         if not (spare := finished or silent):
             raise LimitExceededError(f"the daemon has {MAX_JOBS} live jobs: close or cancel some")
-        self.close_job(max(spare, key=lambda lease: lease.idle_s(now)).job.name)
+        self.close_job(max(spare, key=lambda lease: lease.idle_s(now)).name)
 
-    def _find(self, manifest_id: str) -> tuple[Manifest, Lease]:
+    def _find(self, manifest_id: str) -> Manifest:
         """Asking after a manifest renews its job's lease."""
         manifest = self._manifests.get(manifest_id)
         if manifest is None:
@@ -232,12 +199,11 @@ class Jobs:
                 f"there is no manifest {shown(manifest_id)}: it was cancelled, has expired, or "
                 "was posted before the daemon's last start. Post it again"
             )
-        lease = self._leases[manifest.plan.job.name]
-        lease.renewed_at = self._clock()
-        return manifest, lease
+        manifest.job.renewed_at = self._clock()
+        return manifest
 
     def _add_manifest(self, lease: Lease, manifest_id: str, warm: bool) -> Manifest:
-        if len(lease.manifests) >= MAX_MANIFESTS_PER_JOB:
+        if len(lease.plans) >= MAX_MANIFESTS_PER_JOB:
             raise LimitExceededError(
                 f"a job has at most {MAX_MANIFESTS_PER_JOB} unread manifests: extend one, or "
                 "cancel those that will not be read"
@@ -246,15 +212,14 @@ class Jobs:
         pages = Pages(
             self._settings.cache_dir, cache.space, lambda size: cache.make_room(size, Priority())
         )
-        manifest = Manifest(manifest_id, lease.job.add_plan(warm=warm), pages)
-        self._manifests[manifest_id] = self._by_plan[manifest.plan] = manifest
-        lease.manifests.append(manifest)
-        lease.job.active_at = self._clock()
+        while len(lease.past) > _PAST_MANIFESTS:
+            del self._manifests[lease.past.pop(0).counts.id]
+        manifest = self._manifests[manifest_id] = Manifest(manifest_id, lease, pages, warm=warm)
+        lease.active_at = self._clock()
         return manifest
 
-    async def _append(self, lease: Lease, manifest: Manifest, entries: Entries, known: int) -> None:
+    async def _append(self, manifest: Manifest, entries: Entries, known: int) -> None:
         """Add entries, but for the first ``known``, which are a repeat."""
-        plan = manifest.plan
         manifest.is_growing = True
         try:
             async for run in entries:
@@ -262,73 +227,48 @@ class Jobs:
                 for start in range(0, len(new), _PAGE_ENTRIES):
                     if manifest.is_cancelled:
                         return
-                    await self._append_page(lease, manifest, new[start : start + _PAGE_ENTRIES])
+                    await self._append_page(manifest, new[start : start + _PAGE_ENTRIES])
                     await asyncio.sleep(0)
-            soon = min(plan.cursor.total, plan.cursor.floor + _INDEXED_AT_ONCE)
-            while plan.indexed < soon and self.scheduler.index(manifest):
+            soon = min(manifest.cursor.total, manifest.cursor.floor + _INDEXED_AT_ONCE)
+            while manifest.indexed < soon and self.scheduler.index(manifest):
                 await asyncio.sleep(0)
         finally:
             manifest.is_growing, manifest.held_up = False, None
-            lease.renewed_at = self._clock()
+            manifest.job.renewed_at = self._clock()
             self.scheduler.wake()
 
-    async def _append_page(self, lease: Lease, manifest: Manifest, page: list[Entry]) -> None:
-        job, plan = lease.job, manifest.plan
-        if plan.warm:
+    async def _append_page(self, manifest: Manifest, page: list[Entry]) -> None:
+        if manifest.warm:
             await drop_vanished(self._cache, map(url_of, page))
-        if not plan.live or plan.offset + plan.cursor.total != job.end or job.plans[-1] is not plan:
+        job, end = manifest.job, manifest.offset + manifest.cursor.total
+        if not manifest.live or end != job.end or job.plans[-1] is not manifest:
             raise ConflictError(
                 "only a job's latest manifest can be extended: post the entries as a new one"
             )
-        pending = sum(other.job.end - other.job.floor for other in self._leases.values())
+        pending = sum(other.end - other.floor for other in self._leases.values())
         if pending + len(page) > MAX_PENDING_ENTRIES:
             raise LimitExceededError(
                 f"all manifests together hold at most {MAX_PENDING_ENTRIES:,} unread entries: "
                 "extend the manifest as it is read"
             )
         await manifest.pages.append(page)
-        if plan.live:
-            job.extend(len(page))
+        if manifest.live:
+            manifest.extend(len(page))
             self.scheduler.wake()
         else:
             manifest.pages.close()
 
-    def _remove(self, lease: Lease, manifest: Manifest) -> None:
-        manifest.is_cancelled = True
-        if manifest.plan.live:
-            lease.job.retire(manifest.plan)
-        if manifest in lease.manifests:
-            self._shelve(lease, manifest)
-        lease.past.remove(manifest)
-        del self._manifests[manifest.id]
+    def _remove(self, manifest: Manifest) -> None:
+        manifest.cancel()
+        manifest.job.past.remove(manifest)
+        del self._manifests[manifest.counts.id]
         self.scheduler.wake()
 
-    def _shelve(self, lease: Lease, manifest: Manifest) -> None:
-        lease.manifests.remove(manifest)
-        lease.past.append(manifest)
-        del self._by_plan[manifest.plan]
-        manifest.pages.close()
-        manifest.large.clear()
-
-    def _after_turn(self) -> None:
-        for lease in self._leases.values():
-            for manifest in [m for m in lease.manifests if not m.plan.live]:
-                self._shelve(lease, manifest)
-            if len(lease.past) > _PAST_MANIFESTS:
-                del self._manifests[lease.past.pop(0).id]
-            if lease.manifests and (first := lease.manifests[0]).plan.forget_the_past():
-                first.pages.forget_before(first.plan.cursor.base)
-        for manifest in self._awaited:
-            if manifest.state != "running":
-                manifest.settled.set()
-                manifest.settled.clear()
-
-    def _job_status(self, lease: Lease, now: float) -> JobStatus:
-        job, space = lease.job, self._cache.space
-        room_bytes = max(job.held_bytes, space.limit_bytes // len(self._leases))
+    def _job_status(self, job: Lease, now: float) -> JobStatus:
+        room_bytes = max(job.held_bytes, self._cache.space.limit_bytes // len(self._leases))
         return JobStatus(
             job=job.name,
-            manifests=[manifest.status() for manifest in lease.manifests],
+            manifests=[manifest.status() for manifest in job.plans],
             lead_objects=job.lead,
             lead_bytes=job.lead_bytes,
             cached_bytes=job.held_bytes,

@@ -1,9 +1,9 @@
 """Fetches the entries that the scheduler has picked, and records what came of each."""
 
-from collections.abc import Callable, Coroutine
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import CachedObject, block_count, block_length, blocks_between
@@ -39,14 +39,6 @@ class _DiskFailedError(CacheProxyError):
 _LOCAL_FAILURES = (_DoesNotFitError.code, _DiskFailedError.code)
 
 
-@dataclass(slots=True)
-class Load:
-    """Prefetches in flight, and the bytes that are reserved for them."""
-
-    requests: int = 0
-    reserved_bytes: int = 0
-
-
 def wanted_of(entry: Entry, size: int) -> tuple[range, int]:
     """The blocks that an entry needs of an object, and how many bytes it stands for."""
     if isinstance(entry, str):
@@ -65,17 +57,16 @@ class Runner:
     _clock: Callable[[], float]
 
     def __post_init__(self) -> None:
-        self.load = Load()
+        # Of the prefetches in flight, by store and bucket. Only those that have some are here.
+        self.requests: Counter[tuple[str, str]] = Counter()
+        self.reserved_bytes: Counter[tuple[str, str]] = Counter()
         self._in_workers_bytes = 0
-        # Only the buckets that have some.
-        self.loads: dict[tuple[str, str], Load] = {}
         # Told how many more bytes were fetched than reserved, whenever a request ends.
         self.on_end: Callable[[int], None] = lambda unforeseen_bytes: None
-        self.workers = self._fetcher.workers
 
     def pass_cached(self, manifest: Manifest, start: int, entries: list[Entry]) -> int:
         """Settle the first entries, as far as they need nothing of the origin. Gives how many."""
-        job, now, lookup = manifest.plan.job, self._clock(), self._revalidator.lookup
+        job, now, lookup = manifest.job, self._clock(), self._revalidator.lookup
         uses, sizes = [], []
         for position, entry in enumerate(entries, start):
             cached = lookup(url_of(entry), now, job.began_at)
@@ -96,25 +87,18 @@ class Runner:
             manifest.note_ready(sum(sizes), count=len(sizes))
         return len(uses)
 
-    def has_first_block(self, entry: Entry) -> bool:
-        text, start = (entry, 0) if isinstance(entry, str) else entry[:2]
-        cached = self._cache.get(text)
-        return cached is not None and not self._fetcher.is_missing(cached, start // BLOCK_BYTES)
-
-    def is_missing(self, prefetch: Prefetch, index: int) -> bool:
-        return prefetch.cached is not None and self._fetcher.is_missing(prefetch.cached, index)
-
-    def claim(self, manifest: Manifest, uses: list[tuple[int, Entry, CachedObject]]) -> None:
-        """Rank cached objects by their positions in the manifest."""
-        plan = manifest.plan
-        if plan.live and not plan.job.speculative:
-            offset, is_passed = plan.offset, plan.cursor.is_passed
-            unread = [(offset + at, entry, c) for at, entry, c in uses if not is_passed(at)]
-            self._cache.eviction.claim(unread, plan.job, self._clock())
+    def claim(
+        self, manifest: Manifest, uses: Iterable[tuple[int, Entry, CachedObject | None]]
+    ) -> None:
+        """Rank the objects that are cached by their positions in the manifest."""
+        if manifest.live and not manifest.job.speculative:
+            offset, is_passed = manifest.offset, manifest.cursor.is_passed
+            unread = [(offset + at, entry, c) for at, entry, c in uses if c and not is_passed(at)]
+            self._cache.eviction.claim(unread, manifest.job, self._clock())
 
     def start_entry(self, prefetch: Prefetch, reservation: Reservation) -> None:
-        prefetch.lease.probes += 1
-        prefetch.manifest.plan.checking.add(prefetch.position)
+        prefetch.manifest.job.probes += 1
+        prefetch.manifest.checking.add(prefetch.position)
         self._start(prefetch, reservation, self._entry(prefetch, reservation))
 
     def start_block(self, prefetch: Prefetch, index: int, reservation: Reservation) -> None:
@@ -156,34 +140,24 @@ class Runner:
             if not prefetch.in_flight and not prefetch.has_failed:
                 prefetch.manifest.note_ready(prefetch.size, was_fetched=prefetch.was_fetched)
 
-    def load_of(self, url: ObjectUrl) -> Load:
-        return self.loads.get(url[:2]) or Load()
-
     def _count(self, prefetch: Prefetch, begun: int, size: int) -> None:
         """Of requests and their reserved bytes. Those that have ended count negative."""
-        of_bucket = self.loads[prefetch.url[:2]] = self.load_of(prefetch.url)
-        for load in (self.load, of_bucket):
-            load.requests += begun
-            load.reserved_bytes += size
-        if not of_bucket.requests:
-            del self.loads[prefetch.url[:2]]
-        prefetch.manifest.in_flight += begun
-        prefetch.lease.in_flight += begun
-        prefetch.lease.in_flight_bytes += size
+        bucket, manifest = prefetch.url[:2], prefetch.manifest
+        self.requests[bucket] += begun
+        self.reserved_bytes[bucket] += size
+        if not self.requests[bucket]:
+            del self.requests[bucket], self.reserved_bytes[bucket]
+        manifest.in_flight += begun
+        manifest.job.in_flight += begun
+        manifest.job.in_flight_bytes += size
 
-    def _start(
-        self, prefetch: Prefetch, reservation: Reservation, work: Coroutine[Any, Any, None]
-    ) -> None:
+    def _start(self, prefetch: Prefetch, reservation: Reservation, work: Awaitable[None]) -> None:
         prefetch.in_flight += 1
         self._count(prefetch, 1, reservation.held_bytes)
         self._tasks.spawn(self._run(prefetch, reservation, work, reservation.held_bytes))
 
     async def _run(
-        self,
-        prefetch: Prefetch,
-        reservation: Reservation,
-        work: Coroutine[Any, Any, None],
-        held_bytes: int,
+        self, prefetch: Prefetch, reservation: Reservation, work: Awaitable[None], held_bytes: int
     ) -> None:
         try:
             await work
@@ -212,55 +186,54 @@ class Runner:
         cached: CachedObject | None,
         result: FillResult | None,
     ) -> None:
-        lease, manifest, held_bytes = first.lease, first.manifest, reservation.held_bytes
+        manifest, held_bytes = first.manifest, reservation.held_bytes
         self._cache.release(reservation)
         self._in_workers_bytes -= room_bytes
         self._fetcher.memory.give_back(room_bytes)
         size = 0 if result is None else block_length(result.info.size, 0)
         if result is not None and self._fetcher.take(cached, result, reservation.priority):
-            lease.job.note_sizes([size])
-            lease.fetches += 1
+            manifest.job.note_sizes([size])
+            manifest.job.fetches += 1
             manifest.note_ready(size, was_fetched=True)
         elif not manifest.is_cancelled:
             # The daemon goes on from whatever the worker has brought.
             url = AllowedUrl(parse_url(text))
-            prefetch = Prefetch(lease, manifest, position, text, url, was_fetched=bool(result))
+            prefetch = Prefetch(manifest, position, text, url, was_fetched=bool(result))
             self.start_entry(prefetch, Reservation(reservation.priority, ahead=True))
         self._end(first, cached, held_bytes, size)
 
     def _end(
         self, prefetch: Prefetch, cached: CachedObject | None, held_bytes: int, fetched_bytes: int
     ) -> None:
-        lease = prefetch.lease
+        job = prefetch.manifest.job
         self._count(prefetch, -1, -held_bytes)
-        prefetch.manifest.fetched_bytes += fetched_bytes
-        lease.renewed_at = self._clock()
-        enough = _MOST_FETCHES_TO_JUDGE if lease.in_flight else _FEWEST_FETCHES_TO_JUDGE
-        if cached is not None and not lease.is_judged and lease.fetches >= enough:
-            lease.is_judged = True
+        prefetch.manifest.counts.fetched_bytes += fetched_bytes
+        job.renewed_at = self._clock()
+        enough = _MOST_FETCHES_TO_JUDGE if job.in_flight else _FEWEST_FETCHES_TO_JUDGE
+        if cached is not None and not job.is_judged and job.fetches >= enough:
+            job.is_judged = True
             # The best recent latency, which a busy daemon does not inflate.
             latency_s = self._fetcher.origins.client(prefetch.url).hedging["get"].fastest_s
-            warn_of_bucket(lease.job.name, prefetch.url, cached.info, latency_s)
+            warn_of_bucket(job.name, prefetch.url, cached.info, latency_s)
         self.on_end(fetched_bytes - held_bytes)
 
     async def _entry(self, prefetch: Prefetch, reservation: Reservation) -> None:
-        lease, manifest, entry = prefetch.lease, prefetch.manifest, prefetch.entry
-        job = lease.job
+        job, manifest, entry = prefetch.manifest.job, prefetch.manifest, prefetch.entry
         text, start, end = (entry, 0, None) if isinstance(entry, str) else entry
         at_once = (start, end) == (0, None) and job.likely_bytes <= BLOCK_BYTES
         extent = Extent(start // BLOCK_BYTES, at_once, reservation)
         try:
             cached, fetch = await self._finder.find(prefetch.url, text, extent, job.began_at)
         finally:
-            lease.probes -= 1
-            manifest.plan.checking.discard(prefetch.position)
+            job.probes -= 1
+            manifest.checking.discard(prefetch.position)
         wanted, prefetch.size = wanted_of(entry, cached.size)
         prefetch.cached = cached
         job.note_sizes([prefetch.size])
         self.claim(manifest, [(prefetch.position, entry, cached)])
         if fetch == "miss":
             prefetch.was_fetched = True
-            lease.fetches += 1
+            job.fetches += 1
         if prefetch.size > self._cache.space.limit_bytes:
             raise _does_not_fit(text)
         fills = [self._fill(prefetch, index, reservation) for index in wanted[:1]]

@@ -2,66 +2,77 @@
 
 import time
 from collections.abc import Callable, Iterator
-from types import TracebackType
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from cacheproxy._daemon.blocks import Block
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.counters import Counters, ReadResult
 from cacheproxy._daemon.model import Entry
-from cacheproxy._daemon.policy.plan import Expected, Job
-from cacheproxy._daemon.prefetch.jobs import Jobs
+from cacheproxy._daemon.policy.eviction import Priority
+from cacheproxy._daemon.policy.plan import Expected
+from cacheproxy._daemon.prefetch.manifest import manifest_of
+from cacheproxy._daemon.prefetch.scheduler import Scheduler
 
 _LONGEST_RUN = 256
 
 
-class Waiting:
-    """Surrounds each of one read's waits for the origin."""
+@dataclass(slots=True)
+class Purpose:
+    """What a read is for, and how long it has waited for the origin."""
 
-    __slots__ = ("_began_at", "_counters", "_job", "_total_s")
+    # What was asked for, as a manifest would name it.
+    entry: Entry
+    job: str | None
+    expected: Expected | None
+    waited_s: float = 0.0
 
-    def __init__(self, counters: Counters, job: Job | None) -> None:
-        self._counters = counters
-        self._job = job
-        self._total_s = self._began_at = 0.0
-
-    def __enter__(self) -> None:
-        now = self._began_at = time.monotonic()
-        self._counters.blocked.start(now)
-        if self._job is not None:
-            self._job.blocked.start(now)
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        now = time.monotonic()
-        self._total_s += now - self._began_at
-        self._counters.blocked.stop(now)
-        if self._job is not None:
-            self._job.blocked.stop(now)
-
-    def report(self) -> None:
-        if self._total_s:
-            self._counters.waits.add(self._total_s)
-            self._total_s = 0.0
+    @property
+    def priority(self) -> Priority:
+        if (expected := self.expected) is None:
+            return Priority()
+        return Priority(expected.plan.job, expected.plan.offset + expected.position)
 
 
 class Accounting:
     def __init__(
-        self, cache: CacheIndex, jobs: Jobs, counters: Counters, clock: Callable[[], float]
+        self,
+        cache: CacheIndex,
+        scheduler: Scheduler,
+        counters: Counters,
+        clock: Callable[[], float],
     ) -> None:
         self.counters = counters
         self.clock = clock
-        self.jobs = jobs
+        self._scheduler = scheduler
         self._eviction = cache.eviction
 
     def expect(self, read: Entry, index: int, job: str | None) -> Expected | None:
         return self._eviction.expect(read, index, job) if self._eviction.jobs else None
 
-    def waiting(self, expected: Expected | None) -> Waiting:
-        return Waiting(self.counters, expected and expected.plan.job)
+    def purpose(self, entry: Entry, index: int, job: str | None) -> Purpose:
+        return Purpose(entry, job, self.expect(entry, index, job))
+
+    @contextmanager
+    def waiting(self, purpose: Purpose) -> Iterator[None]:
+        """Around each of a read's waits for the origin."""
+        stopwatches, began_at = [self.counters.blocked], time.monotonic()
+        if purpose.expected is not None:
+            stopwatches.append(purpose.expected.plan.job.blocked)
+        for stopwatch in stopwatches:
+            stopwatch.start(began_at)
+        try:
+            yield
+        finally:
+            now = time.monotonic()
+            purpose.waited_s += now - began_at
+            for stopwatch in stopwatches:
+                stopwatch.stop(now)
+
+    def record_wait(self, purpose: Purpose) -> None:
+        if purpose.waited_s:
+            self.counters.waits.add(purpose.waited_s)
+            purpose.waited_s = 0.0
 
     def runs(self, urls: list[str], job: str | None) -> Iterator[tuple[Expected | None, slice]]:
         """Cut whole reads into runs that follow a manifest, each with its first entry.
@@ -78,7 +89,8 @@ class Accounting:
         while start < len(urls):
             expected, count = self._eviction.expect(urls[start], 0, job), 1
             if expected is not None and expected.better_fit is None and is_one_jobs:
-                count = self.jobs.count_following(expected, urls[start : start + _LONGEST_RUN])
+                coming = urls[start : start + _LONGEST_RUN]
+                count = manifest_of(expected).count_following(expected.position, coming)
             yield expected, slice(start, start + count)
             start += count
 
@@ -122,7 +134,7 @@ class Accounting:
         now = self.clock()
         if expected is not None:
             expected.plan.job.note_read(expected, size, now, finished=finished, count=count)
-            self.jobs.scheduler.note_progress()
+            self._scheduler.wake_soon()
         for block in blocks:
             # A direct read is reported later, when its block may be gone.
             if block.owner.block(block.index) is block:

@@ -17,7 +17,7 @@ from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import Block, CachedObject, block_count
 from cacheproxy._daemon.cache.blockstore import mark_unverified
 from cacheproxy._daemon.policy.freshness import LEASE_S
-from cacheproxy._daemon.read.readahead import ReadAhead
+from cacheproxy._daemon.read.progress import Progress
 from cacheproxy._daemon.read.reader import Reader
 from cacheproxy._daemon.read.sources import Sources
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
@@ -121,13 +121,13 @@ class Direct:
         """
         cached = self._cache.get(url)
         was_missing = cached is None or not cached.has_blocks
-        waiting = self._accounting.waiting(self._accounting.expect(url, 0, job))
-        with waiting:
+        purpose = self._accounting.purpose(url, 0, job)
+        with self._accounting.waiting(purpose):
             for _ in range(_MOST_GATHERS):
                 await asyncio.sleep(_GATHER_S)
                 if not self.is_arriving(url):
                     break
-        waiting.report()
+        self._accounting.record_wait(purpose)
         return was_missing or not (cached and self._cache.is_current(cached))
 
     def remember(self, grant: Grant) -> str | None:
@@ -166,11 +166,11 @@ class Direct:
             was_prefetched = block and block.prefetched
             self._accounting.record_reads("prefetched" if was_prefetched else "hit", end - start)
             if cached is not None and end <= cached.size:
-                expected = self._accounting.expect(cached.url, start // BLOCK_BYTES, job)
-                ahead = ReadAhead(self._sources, url, cached, start, end)
-                ahead.note_block(start // BLOCK_BYTES, expected, is_last=True)
+                purpose = self._accounting.purpose(cached.url, start // BLOCK_BYTES, job)
+                progress = Progress(self._sources, url, cached, start, end, purpose)
+                progress.note_block(start // BLOCK_BYTES, is_last=True)
                 if reads_on and count == len(report.read):
-                    ahead.start(start, expected)
+                    progress.read_ahead(start)
 
     def _large_version(self, url: AllowedUrl, etag: str) -> CachedObject | None:
         cached = self._cache.get(str(url))

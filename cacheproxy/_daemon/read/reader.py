@@ -11,11 +11,11 @@ from cacheproxy._daemon.cache.blockstore import mark_unverified
 from cacheproxy._daemon.cache.index import Reservation
 from cacheproxy._daemon.counters import ReadResult
 from cacheproxy._daemon.fill.finder import Extent, Finder, Found
-from cacheproxy._daemon.model import Entry, ObjectInfo, folder_of
+from cacheproxy._daemon.model import ObjectInfo, folder_of, url_of
 from cacheproxy._daemon.prefetch.autowarm import AutoWarm
-from cacheproxy._daemon.read.readahead import priority_of
+from cacheproxy._daemon.read.accounting import Purpose
 from cacheproxy._daemon.read.sources import Sources
-from cacheproxy._daemon.read.stream import PIECE_BYTES, Purpose, Read
+from cacheproxy._daemon.read.stream import PIECE_BYTES, Read
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import CacheProxyError, OriginUnavailableError
 from cacheproxy._protocol.ranges import OPENING_BYTES, ByteRange
@@ -100,10 +100,12 @@ class Reader:
             since = expected and expected.since
             yield from [self._only_block(url, until, since) for url in urls[run]]
 
-    async def stat(self, url: AllowedUrl, *, fresh: bool, complete: bool) -> ObjectInfo:
-        text = str(url)
-        purpose = self._purpose(text, 0, None)
-        info = (await self._find(url, text, None, range(0), purpose, fresh)).cached.info
+    async def stat(
+        self, asked: ObjectUrl, *, fresh: bool = False, complete: bool = False
+    ) -> ObjectInfo:
+        url, text = self._access.allow(asked), str(asked)
+        purpose = self._accounting.purpose(text, 0, None)
+        info = (await self._find(url, None, range(0), purpose, fresh)).cached.info
         if complete and not info.complete:
             return await self._finder.complete_info(url, text, info)
         return info
@@ -111,33 +113,34 @@ class Reader:
     async def open(
         self,
         asked: ObjectUrl,
-        byte_range: ByteRange | None,
+        byte_range: ByteRange | None = None,
         *,
-        fresh: bool,
-        job: str | None,
+        fresh: bool = False,
+        job: str | None = None,
     ) -> Read:
+        """The caller closes the result."""
         text = str(asked)
         start, end = byte_range or (0, None)
         entry = text if byte_range is None or start is None else (text, start, end)
-        purpose = self._purpose(entry, (start or 0) // BLOCK_BYTES, job)
+        purpose = self._accounting.purpose(entry, (start or 0) // BLOCK_BYTES, job)
         try:
             url = self._access.allow(asked)
             arrived_at = self._accounting.clock()
             extent = self._extent(text, start, end, purpose)
             stretch = range(_NO_END) if start is None else range(start, end or _NO_END)
-            cached, fetch = await self._find(url, text, extent, stretch, purpose, fresh)
+            cached, fetch = await self._find(url, extent, stretch, purpose, fresh)
             is_past_end = byte_range is not None and (start or 0) >= cached.size
             if is_past_end and cached.checked_at < arrived_at:
                 # It may have grown.
-                cached, fetch = await self._find(url, text, extent, stretch, purpose, True)
+                cached, fetch = await self._find(url, extent, stretch, purpose, True)
             bounds = (0, cached.size) if byte_range is None else byte_range.within(cached.size)
         except CacheProxyError as error:
             self._accounting.counters.read_errors[error.code] += 1
-            purpose.waiting.report()
+            self._accounting.record_wait(purpose)
             raise
         if (start, end) == _OPENING:
             self._is_large[folder_of(text)] = cached.size > BLOCK_BYTES
-        read = Read(self._sources, url, cached, bounds, purpose, fetch)
+        read = Read(self._sources, url, cached, *bounds, purpose, fetch)
         if read.result == "miss" and purpose.expected is None:
             self._auto_warm.note_miss(url)
         return read
@@ -147,10 +150,6 @@ class Reader:
         if cached is None or cached.size > BLOCK_BYTES or not self._access.may_read(text):
             return None
         return cached.block(0)
-
-    def _purpose(self, entry: Entry, index: int, job: str | None) -> Purpose:
-        expected = self._accounting.expect(entry, index, job)
-        return Purpose(entry, job, expected, self._accounting.waiting(expected))
 
     def _extent(
         self, text: str, start: int | None, end: int | None, purpose: Purpose
@@ -163,22 +162,16 @@ class Reader:
         # Any other range suggests a large object, of which no more than its blocks may be fetched.
         is_opening = (start, end) == _OPENING
         may_be_all = may_be_small and is_opening and not self._is_large.get(folder_of(text))
-        reservation = Reservation(priority_of(purpose.expected))
-        return Extent(start // BLOCK_BYTES, at_once, reservation, may_be_all)
+        return Extent(start // BLOCK_BYTES, at_once, Reservation(purpose.priority), may_be_all)
 
     async def _find(
-        self,
-        url: AllowedUrl,
-        text: str,
-        extent: Extent | None,
-        stretch: range,
-        purpose: Purpose,
-        recheck: bool,
+        self, url: AllowedUrl, extent: Extent | None, stretch: range, purpose: Purpose, fresh: bool
     ) -> Found:
+        text = url_of(purpose.entry)
         began_at, now = purpose.expected and purpose.expected.since, self._accounting.clock()
-        if not recheck and (cached := self._revalidator.lookup(text, now, began_at)):
+        if not fresh and (cached := self._revalidator.lookup(text, now, began_at)):
             return Found(cached)
-        may_be_stale = self._origins.settings.serve_stale and not recheck
+        may_be_stale = self._origins.settings.serve_stale and not fresh
         if (
             may_be_stale
             and self._origins.client(url).is_down
@@ -187,8 +180,8 @@ class Reader:
             self._finder.ask_unless_asked(url, text)
             return Found(cached)
         try:
-            with purpose.waiting:
-                return await self._finder.find(url, text, extent, began_at, recheck=recheck)
+            with self._accounting.waiting(purpose):
+                return await self._finder.find(url, text, extent, began_at, recheck=fresh)
         except OriginUnavailableError:
             if may_be_stale and (cached := self._stale(text, stretch)):
                 return Found(cached)

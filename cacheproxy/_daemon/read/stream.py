@@ -4,21 +4,15 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from types import TracebackType
 from typing import NamedTuple, Self
 
-from cacheproxy._daemon.access import AllowedUrl
-from cacheproxy._daemon.blocks import Block, CachedObject, block_length, blocks_between
+from cacheproxy._daemon.blocks import Block, block_length, blocks_between
 from cacheproxy._daemon.cache.index import Reservation, file_of
 from cacheproxy._daemon.counters import ReadResult
 from cacheproxy._daemon.fill.fill import Fill
 from cacheproxy._daemon.fill.passthrough import Passthrough
 from cacheproxy._daemon.fill.verification import refuse_if_failed
-from cacheproxy._daemon.model import Entry
-from cacheproxy._daemon.policy.plan import Expected
-from cacheproxy._daemon.read.accounting import Waiting
-from cacheproxy._daemon.read.readahead import ReadAhead, priority_of
-from cacheproxy._daemon.read.sources import Sources
+from cacheproxy._daemon.read.progress import Progress
 from cacheproxy._daemon.store.files import SMALL_BYTES, DamagedBlockError
 from cacheproxy._daemon.tasks import shareable
 from cacheproxy._protocol.blockfile import BLOCK_BYTES, HEADER_BYTES
@@ -44,52 +38,28 @@ class FileSpan(NamedTuple):
 Piece = bytes | bytearray | FileSpan
 
 
-@dataclass(slots=True)
-class Purpose:
-    # What was asked for, as a manifest would name it.
-    entry: Entry
-    job: str | None
-    expected: Expected | None
-    waiting: Waiting
-
-
-class Read:
+@dataclass(eq=False)
+class Read(Progress):
     """Counted with its first piece, so that one which is opened and dropped leaves no trace."""
 
-    def __init__(
-        self,
-        sources: Sources,
-        url: AllowedUrl,
-        cached: CachedObject,
-        stretch: tuple[int, int],
-        purpose: Purpose,
-        fetch: ReadResult | None,
-    ) -> None:
-        self.info = cached.info
-        self.start, self.end = stretch
-        self._sources = sources
-        self._url = url
-        self._cached = cached
-        self._purpose = purpose
+    _fetch: ReadResult | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.info = self._cached.info
         self._position = self.start
         self._has_begun = False
         self._setbacks = 0
         self._fill: Fill | None = None
         self._through: Passthrough | None = None
         self._open_file: tuple[Block, int] | None = None
-        self.result: ReadResult = fetch or self._survey()
-        self._ahead = ReadAhead(sources, url, cached, self.start, self.end)
+        self.result: ReadResult = self._fetch or self._survey()
         self._enter_block()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     async def next(self, *, spans: bool = False) -> Piece | None:
@@ -144,7 +114,7 @@ class Read:
     def close(self) -> None:
         self._close_file()
         self._leave_block(to_end=False)
-        self._purpose.waiting.report()
+        self._sources.accounting.record_wait(self._purpose)
 
     def _survey(self) -> ReadResult:
         result: ReadResult = "hit"
@@ -163,7 +133,7 @@ class Read:
         index = self._position // BLOCK_BYTES
         if self._cached.block(index) is None:
             self._hold_fill(index)
-        self._ahead.start(self._position, self._purpose.expected)
+        self.read_ahead(self._position)
 
     def _leave_block(self, *, to_end: bool) -> None:
         self._setbacks = 0
@@ -173,7 +143,7 @@ class Read:
             self._through = None
 
     def _hold_fill(self, index: int) -> Fill:
-        reservation = Reservation(priority_of(self._purpose.expected))
+        reservation = Reservation(self._purpose.priority)
         self._fill = self._sources.fetcher.join(self._url, self._cached, index, reservation)
         self._fill.holders += 1
         return self._fill
@@ -193,7 +163,7 @@ class Read:
                 piece = await self._from_fill(self._fill or self._hold_fill(index), offset, count)
             if piece is not None:
                 return piece
-        with self._purpose.waiting:
+        with self._sources.accounting.waiting(self._purpose):
             if self._through is None:
                 wanted = range(self._position, self._position + count)
                 self._through = self._pass_through(wanted)
@@ -207,7 +177,7 @@ class Read:
 
     async def _from_fill(self, fill: Fill, offset: int, count: int) -> Piece | None:
         if fill.available <= offset and not fill.has_ended:
-            with self._purpose.waiting, self._ahead.catching_up(self._purpose.expected):
+            with self._sources.accounting.waiting(self._purpose), self._catching_up():
                 while fill.available <= offset and not fill.has_ended:
                     await fill.changed.wait()
         if fill.error is not None:
@@ -262,8 +232,7 @@ class Read:
         is_last = self._position == self.end
         # A small object is spoken for with its first piece, a large one block by block.
         if is_first if cached.size <= BLOCK_BYTES else not left_in_block:
-            ends = is_last or cached.size <= BLOCK_BYTES
-            self._ahead.note_block(index, purpose.expected, is_last=ends)
+            self.note_block(index, is_last=is_last or cached.size <= BLOCK_BYTES)
         if not left_in_block:
             block_end = index * BLOCK_BYTES + block_length(cached.size, index)
             self._leave_block(to_end=self._position == block_end)

@@ -135,7 +135,7 @@ def test_an_endless_manifest_forgets_what_was_read():
     job = cache.post("job", [])
     (plan,) = job.plans
     for position in range(70_000):
-        job.extend(1)
+        plan.extend(1)
         plan.index([f"k{position}"])
         job.note_read(job.expect(f"k{position}", 0), 1, position / 1000, finished=True)
         plan.forget_the_past()
