@@ -8,6 +8,7 @@ from typing import Literal
 
 ReadResult = Literal["hit", "prefetched", "waited", "miss"]
 READ_RESULTS: tuple[ReadResult, ...] = ("hit", "prefetched", "waited", "miss")
+_NO_READS = dict.fromkeys(READ_RESULTS, 0)
 
 BUCKET_BOUNDS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
@@ -85,11 +86,9 @@ class OriginCounters:
 
 @dataclass(slots=True)
 class Counters:
-    reads: dict[ReadResult, int] = field(default_factory=lambda: dict.fromkeys(READ_RESULTS, 0))
+    reads: dict[ReadResult, int] = field(default_factory=_NO_READS.copy)
     # The bytes that those reads asked for.
-    read_bytes: dict[ReadResult, int] = field(
-        default_factory=lambda: dict.fromkeys(READ_RESULTS, 0)
-    )
+    read_bytes: dict[ReadResult, int] = field(default_factory=_NO_READS.copy)
     # Reads that failed, by error code.
     read_errors: Counter[str] = field(default_factory=Counter)
     # Each read that had to wait for the origin.

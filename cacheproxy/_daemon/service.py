@@ -30,7 +30,6 @@ from cacheproxy._daemon.prefetch.scheduler import Scheduler
 from cacheproxy._daemon.read.accounting import Accounting
 from cacheproxy._daemon.read.direct import Direct
 from cacheproxy._daemon.read.reader import Reader
-from cacheproxy._daemon.read.sources import Sources
 from cacheproxy._daemon.settings import ServiceSettings
 from cacheproxy._daemon.status import Usage
 from cacheproxy._daemon.tasks import Tasks
@@ -135,10 +134,6 @@ class CacheService:
         await self.cache.settle()
         return objects, size
 
-    async def settle(self) -> None:
-        """Wait until the disk and the catalogue show what the index does."""
-        await self.cache.settle()
-
     def usage(self) -> Usage:
         space = self.cache.space
         return Usage(
@@ -183,13 +178,13 @@ class CacheService:
         )
 
         accounting, store = Accounting(cache, scheduler, counters, clock), BlockStore(cache, clock)
-        sources = Sources(cache, revalidator, fetcher, accounting, Runs(), store)
-        reader = Reader(sources, finder, access, auto_warm)
+        sources = (cache, revalidator, fetcher, accounting, Runs(), store)
+        reader = Reader(*sources, finder, access, auto_warm)
         self.read_now, self.read_many_now = reader.now, reader.many_now
         self.stat, self.open, self.bring_in = reader.stat, reader.open, reader.bring_in
-        self.direct = Direct(sources, reader)
+        self.direct = Direct(*sources, reader)
 
-        self.writes = Writer(cache, memory, revalidator, listings, origins, access, counters, clock)
+        self.writes = Writer(origins, access, counters, cache, memory, revalidator, listings, clock)
         self.object_writes = ObjectWriter(self.writes, self.stat)
 
     async def _tend_jobs(self) -> None:

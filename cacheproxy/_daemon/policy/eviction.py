@@ -53,9 +53,8 @@ class EvictionPolicy:
         self.jobs[job.name] = job
 
     def close_job(self, job: Job) -> None:
+        """Its plans have been retired."""
         del self.jobs[job.name]
-        for plan in list(job.plans):
-            plan.retire()
         self._closed.append(job)
 
     def expect(self, read: Entry, index: int, job_name: str | None) -> Expected | None:
@@ -166,11 +165,8 @@ class EvictionPolicy:
         if oldest is not None and oldest.used_at <= in_use_since:
             return oldest
         for job in self.jobs.values():
-            if (
-                job.held_bytes
-                and now - job.active_at > _PRESUMED_DEAD_S
-                and job is not priority.job
-            ):
+            is_dead = now - job.active_at > _PRESUMED_DEAD_S
+            if is_dead and job.held_bytes and job is not priority.job:
                 return job.spent.oldest or job.due.peekitem()[1]
         return None
 

@@ -29,14 +29,14 @@ class Runs:
 
 
 def blocks_ahead(
-    *, position: int, start: int, end: int, size: int, earlier_bytes: int, capacity_bytes: int
+    position: int, read: range, size: int, earlier_bytes: int, capacity_bytes: int
 ) -> range:
-    """The blocks to have under way while a read of ``start`` to ``end`` is at ``position``."""
+    """The blocks to have under way while a read of these bytes is at ``position``."""
     index = position // BLOCK_BYTES
-    run_blocks = (earlier_bytes + position - start) // BLOCK_BYTES
+    run_blocks = (earlier_bytes + position - read.start) // BLOCK_BYTES
     # More than a share of the cache would be evicted before it is read.
     most = min(_MOST_BLOCKS_AHEAD, capacity_bytes // (4 * BLOCK_BYTES))
-    stop = min(block_count(end), index + 1 + min(most, _FIRST_BLOCKS_AHEAD + 3 * run_blocks))
+    stop = min(block_count(read.stop), index + 1 + min(most, _FIRST_BLOCKS_AHEAD + 3 * run_blocks))
     if earlier_bytes >= _SEQUENTIAL_AFTER_BYTES:
         stop = max(stop, min(block_count(size), index + 1 + min(most, 1 + 2 * run_blocks)))
     return range(index + 1, stop)

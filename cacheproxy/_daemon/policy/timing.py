@@ -79,7 +79,7 @@ class Concurrency:
 class ByteRate:
     """A token bucket that may go into debt, since a size is known only after the fetch."""
 
-    def __init__(self, bytes_per_s: int, now: float) -> None:
+    def __init__(self, bytes_per_s: float, now: float) -> None:
         self._bytes_per_s = bytes_per_s
         self._paid_until = now
 

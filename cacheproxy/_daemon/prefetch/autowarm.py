@@ -58,11 +58,7 @@ class AutoWarm:
             try:
                 with suppress(CacheProxyError):
                     status = await self._jobs.post(
-                        self._entries(folder),
-                        job=name,
-                        manifest_id=None,
-                        warm=True,
-                        speculative=True,
+                        self._entries(folder), job=name, warm=True, speculative=True
                     )
                     while status.state == "running":
                         status = await self._jobs.wait(status.id, _POLL_S)

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import secrets
-import time
 from collections.abc import AsyncIterable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from cacheproxy._daemon.blocks import CachedObject
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.cache.recovery import drop_vanished
 from cacheproxy._daemon.model import Entry, url_of
-from cacheproxy._daemon.policy import window
 from cacheproxy._daemon.policy.eviction import DESERTED_AFTER_S, Priority
 from cacheproxy._daemon.prefetch.manifest import Lease, Manifest
 from cacheproxy._daemon.prefetch.scheduler import Scheduler
@@ -50,14 +48,18 @@ class Jobs:
         entries: Entries,
         *,
         job: str | None,
-        manifest_id: str | None,
+        manifest_id: str | None = None,
         warm: bool,
         speculative: bool = False,
     ) -> ManifestStatus:
         manifest_id = manifest_id or secrets.token_hex(12)
         known = self._manifests.get(manifest_id)
         name = known.job.name if known else job or f"manifest-{manifest_id}"
-        lease = self._leases.get(name) or self._open(name, job is None, speculative)
+        if (lease := self._leases.get(name)) is None:
+            if len(self._leases) >= MAX_JOBS:
+                self._close_an_idle_job(self._clock())
+            lease = Lease(name, self._clock(), is_nameless=job is None, speculative=speculative)
+            self._cache.eviction.open_job(lease)
         async with lease.posting:
             if manifest_id in self._manifests:
                 return self.status(manifest_id)
@@ -138,8 +140,8 @@ class Jobs:
             self.close_job(name)
 
     def statuses(self) -> list[JobStatus]:
-        now = self._clock()
-        return [self._job_status(lease, now) for lease in self._leases.values()]
+        now, share_bytes = self._clock(), self._cache.space.limit_bytes // (len(self._leases) or 1)
+        return [lease.status(now, share_bytes) for lease in self._leases.values()]
 
     def expire(self) -> None:
         now = self._clock()
@@ -165,14 +167,6 @@ class Jobs:
                 if naming:
                     naming[0].note_change(cached.url)
                     log.warning("%s changed during the job %s", shown(cached.url), shown(name))
-
-    def _open(self, name: str, is_nameless: bool, speculative: bool) -> Lease:
-        now = self._clock()
-        if len(self._leases) >= MAX_JOBS:
-            self._close_an_idle_job(now)
-        lease = Lease(name, now, is_nameless=is_nameless, speculative=speculative)
-        self._cache.eviction.open_job(lease)
-        return lease
 
     def _give_up(self, lease: Lease) -> None:
         if lease.is_running and not lease.read_bytes and all(m.warm for m in lease.plans):
@@ -263,18 +257,3 @@ class Jobs:
         manifest.job.past.remove(manifest)
         del self._manifests[manifest.counts.id]
         self.scheduler.wake()
-
-    def _job_status(self, job: Lease, now: float) -> JobStatus:
-        room_bytes = max(job.held_bytes, self._cache.space.limit_bytes // len(self._leases))
-        return JobStatus(
-            job=job.name,
-            manifests=[manifest.status() for manifest in job.plans],
-            lead_objects=job.lead,
-            lead_bytes=job.lead_bytes,
-            cached_bytes=job.held_bytes,
-            fetched_bytes=job.fetched_bytes,
-            next_epoch_bytes=window.next_epoch_bytes(job.plans[-1], room_bytes) if job.plans else 0,
-            reads=job.reads,
-            waited_s=job.blocked.total_s(time.monotonic()),
-            idle_s=max(0.0, now - job.active_at),
-        )

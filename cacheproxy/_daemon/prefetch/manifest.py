@@ -15,7 +15,8 @@ from cacheproxy._daemon.blocks import CachedObject
 from cacheproxy._daemon.model import Entry
 from cacheproxy._daemon.policy.eviction import DESERTED_AFTER_S
 from cacheproxy._daemon.policy.plan import Expected, Job, Plan
-from cacheproxy._daemon.status import Failure, ManifestState, ManifestStatus
+from cacheproxy._daemon.policy.window import next_epoch_bytes
+from cacheproxy._daemon.status import Failure, JobStatus, ManifestState, ManifestStatus
 from cacheproxy._daemon.store.pages import Pages
 from cacheproxy._protocol.limits import MAX_REPORTED_FAILURES
 from cacheproxy._protocol.urls import ObjectUrl
@@ -169,6 +170,21 @@ class Lease(Job):
         if self.in_flight or self.posting.locked():
             return 0.0
         return now - max(self.renewed_at, self.active_at)
+
+    def status(self, now: float, share_bytes: int) -> JobStatus:
+        room_bytes = max(self.held_bytes, share_bytes)
+        return JobStatus(
+            job=self.name,
+            manifests=[manifest.status() for manifest in self.plans],
+            lead_objects=self.lead,
+            lead_bytes=self.lead_bytes,
+            cached_bytes=self.held_bytes,
+            fetched_bytes=self.fetched_bytes,
+            next_epoch_bytes=next_epoch_bytes(self.plans[-1], room_bytes) if self.plans else 0,
+            reads=self.reads,
+            waited_s=self.blocked.total_s(time.monotonic()),
+            idle_s=max(0.0, now - self.active_at),
+        )
 
     def judge_desertion(self, now: float) -> None:
         """A loader that only sends plain GETs cannot be told from others, so it is believed."""

@@ -1,9 +1,12 @@
 """Fetches the entries that the scheduler has picked, and records what came of each."""
 
+import asyncio
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 
 from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import CachedObject, block_count, block_length, blocks_between
@@ -15,6 +18,7 @@ from cacheproxy._daemon.fill.pipeline import FillResult
 from cacheproxy._daemon.fill.revalidator import Revalidator
 from cacheproxy._daemon.model import Entry, url_of
 from cacheproxy._daemon.policy.eviction import Priority
+from cacheproxy._daemon.policy.timing import ByteRate
 from cacheproxy._daemon.prefetch.advice import warn_of_bucket
 from cacheproxy._daemon.prefetch.manifest import Manifest, Prefetch
 from cacheproxy._daemon.status import Failure
@@ -61,11 +65,13 @@ class Runner:
         self.requests: Counter[tuple[str, str]] = Counter()
         self.reserved_bytes: Counter[tuple[str, str]] = Counter()
         self._in_workers_bytes = 0
-        # Told how many more bytes were fetched than reserved, whenever a request ends.
-        self.on_end: Callable[[int], None] = lambda unforeseen_bytes: None
+        bytes_per_s = self._fetcher.origins.settings.prefetch_bytes_per_s
+        self.rate = ByteRate(inf if bytes_per_s is None else bytes_per_s, time.monotonic())
+        # Set whenever the scheduler may be able to start more.
+        self.has_news = asyncio.Event()
 
-    def pass_cached(self, manifest: Manifest, start: int, entries: list[Entry]) -> int:
-        """Settle the first entries, as far as they need nothing of the origin. Gives how many."""
+    def pass_cached(self, manifest: Manifest, start: int, entries: list[Entry]) -> bool:
+        """Settle the first entries, as far as they need nothing of the origin. False if none."""
         job, now, lookup = manifest.job, self._clock(), self._revalidator.lookup
         uses, sizes = [], []
         for position, entry in enumerate(entries, start):
@@ -85,7 +91,8 @@ class Runner:
             job.note_sizes(sizes)
             self.claim(manifest, uses)
             manifest.note_ready(sum(sizes), count=len(sizes))
-        return len(uses)
+            manifest.cursor.schedule(start, len(uses))
+        return bool(uses)
 
     def claim(
         self, manifest: Manifest, uses: Iterable[tuple[int, Entry, CachedObject | None]]
@@ -101,8 +108,8 @@ class Runner:
         prefetch.manifest.checking.add(prefetch.position)
         self._start(prefetch, reservation, self._entry(prefetch, reservation))
 
-    def start_block(self, prefetch: Prefetch, index: int, reservation: Reservation) -> None:
-        self._start(prefetch, reservation, self._await(self._fill(prefetch, index, reservation)))
+    def follow_fill(self, prefetch: Prefetch, fill: Fill, reservation: Reservation) -> None:
+        self._start(prefetch, reservation, self._await(fill))
 
     def count_unknown(self, entries: list[Entry], first: ObjectUrl) -> int:
         """How many of the first entries are whole and distinct unknown objects of one bucket."""
@@ -215,7 +222,8 @@ class Runner:
             # The best recent latency, which a busy daemon does not inflate.
             latency_s = self._fetcher.origins.client(prefetch.url).hedging["get"].fastest_s
             warn_of_bucket(job.name, prefetch.url, cached.info, latency_s)
-        self.on_end(fetched_bytes - held_bytes)
+        self.rate.spend(fetched_bytes - held_bytes, time.monotonic())
+        self.has_news.set()
 
     async def _entry(self, prefetch: Prefetch, reservation: Reservation) -> None:
         job, manifest, entry = prefetch.manifest.job, prefetch.manifest, prefetch.entry
@@ -236,19 +244,20 @@ class Runner:
             job.fetches += 1
         if prefetch.size > self._cache.space.limit_bytes:
             raise _does_not_fit(text)
-        fills = [self._fill(prefetch, index, reservation) for index in wanted[:1]]
+        fills, prefetch.rest = [], wanted[1:]
+        if wanted and cached.block(wanted[0]) is None:
+            fills.append(self._fetcher.join(prefetch.url, cached, wanted[0], reservation))
         # The answer that has begun may bring further blocks.
-        while len(fills) < len(wanted):
-            fill = self._fetcher.get(cached, wanted[len(fills)])
-            if fill is None or fill.reservation is not reservation:
+        while prefetch.rest and (fill := self._fetcher.get(cached, prefetch.rest[0])):
+            if fill.reservation is not reservation:
                 break
             fills.append(fill)
-        prefetch.rest = wanted[len(fills) :]
+            prefetch.rest = prefetch.rest[1:]
         if prefetch.rest:
             manifest.large[prefetch.position] = prefetch
-            self.on_end(0)
+            self.has_news.set()
         # Until they are stored, nothing else tells of bytes beyond the reservation.
-        own = [fill.length for fill in fills if fill and fill.reservation is reservation]
+        own = [fill.length for fill in fills if fill.reservation is reservation]
         unforeseen_bytes = max(0, sum(own) - reservation.held_bytes)
         job.lead_bytes += unforeseen_bytes
         try:
@@ -257,15 +266,7 @@ class Runner:
         finally:
             job.lead_bytes -= unforeseen_bytes
 
-    def _fill(self, prefetch: Prefetch, index: int, reservation: Reservation) -> Fill | None:
-        cached = prefetch.cached
-        if cached is None or cached.block(index) is not None:
-            return None
-        return self._fetcher.join(prefetch.url, cached, index, reservation)
-
-    async def _await(self, fill: Fill | None) -> None:
-        if fill is None:
-            return
+    async def _await(self, fill: Fill) -> None:
         await fill.ended()
         if fill.error is not None:
             raise shareable(fill.error)

@@ -16,7 +16,6 @@ from cacheproxy._daemon.fill.fetcher import Fetcher
 from cacheproxy._daemon.model import Entry, url_of
 from cacheproxy._daemon.policy import window
 from cacheproxy._daemon.policy.eviction import Priority
-from cacheproxy._daemon.policy.timing import ByteRate
 from cacheproxy._daemon.prefetch.manifest import Lease, Manifest, Prefetch
 from cacheproxy._daemon.prefetch.runner import Runner
 from cacheproxy._daemon.status import Failure
@@ -61,7 +60,7 @@ class Scheduler:
         # Wakes its waiters after each turn.
         self.turned = asyncio.Event()
         self._origins = self._fetcher.origins
-        self._has_work = asyncio.Event()
+        self._has_work = self._runner.has_news
         self._timer: asyncio.TimerHandle | None = None
         self._reads_seen = 0
         self._short_turns = 0
@@ -69,13 +68,7 @@ class Scheduler:
         # Each job's lead and each bucket's width, as found in this turn.
         self._leads: dict[Lease, int] = {}
         self._most_in_flight: dict[tuple[str, str], int] = {}
-        bytes_per_s = self._origins.settings.prefetch_bytes_per_s
-        self._rate = None if bytes_per_s is None else ByteRate(bytes_per_s, time.monotonic())
-        self._runner.on_end = self._note_end
-        self._cache.on_loss = self.wake
-
-    def wake(self) -> None:
-        self._has_work.set()
+        self.wake = self._cache.on_loss = self._has_work.set
 
     def wake_soon(self, delay_s: float = _READS_GATHER_S) -> None:
         if self._timer is None:
@@ -105,11 +98,6 @@ class Scheduler:
 
     def _ring(self) -> None:
         self._timer = None
-        self._has_work.set()
-
-    def _note_end(self, unforeseen_bytes: int) -> None:
-        if self._rate is not None:
-            self._rate.spend(unforeseen_bytes, time.monotonic())
         self._has_work.set()
 
     def _turn(self) -> bool:
@@ -173,8 +161,10 @@ class Scheduler:
         if (priority := self._priority(manifest, position, text, likely_bytes)) is None:
             return "full" if manifest.warm else "ahead"
         cached = self._cache.get(text)
-        if cached is not None and self._pass_cached(manifest, position):
-            return "moved"
+        if cached is not None and self._access.may_read(text):
+            entries = self._new_entries(manifest, position, _CACHED_A_STEP)
+            if self._runner.pass_cached(manifest, position, entries):
+                return "moved"
         try:
             url = self._access.allow(parse_url(text))
         except CacheProxyError as error:
@@ -191,14 +181,13 @@ class Scheduler:
         reservation = Reservation(priority, ahead=True)
         if is_fetch:
             run = self._for_workers(prefetch, likely_bytes)
-            step = self._find_room(prefetch, priority, likely_bytes, len(run) or 1)
-            if step != "moved":
-                return step
+            if obstacle := self._find_room(prefetch, priority, likely_bytes, len(run) or 1):
+                return obstacle
             space = self._cache.space
             fits = run and space.fits(len(run) * space.charge(text, likely_bytes), len(run))
             if fits and self._runner.start_in_workers(prefetch, run, priority, likely_bytes):
                 cursor.schedule(position, len(run))
-                return step
+                return "moved"
             reservation = self._cache.reserve(priority, text, likely_bytes)
         cursor.schedule(position)
         self._runner.start_entry(prefetch, reservation)
@@ -214,23 +203,16 @@ class Scheduler:
         if not self._fetcher.workers.can_take_orders():
             return []
         settings, space = self._origins.settings, self._cache.space
-        is_rationed = self._rate is not None or settings.prefetch_job_bytes is not None
+        is_rationed = (settings.prefetch_bytes_per_s, settings.prefetch_job_bytes) != (None, None)
         most = 1 if is_rationed else window.longest_run(size, space.limit_bytes, space.files)
-        most = min(most, self._spare_requests(first.url), manifest.indexed - position)
-        entries = manifest.pages.get(position, manifest.cursor.count_new(position, most))
-        run = entries[: self._runner.count_unknown(entries, first.url)]
-        return run if self._access.may_read_all(map(url_of, run)) else run[:1]
+        entries = self._new_entries(manifest, position, min(most, self._spare_requests(first.url)))
+        return entries[: self._runner.count_unknown(entries, first.url)]
 
-    def _pass_cached(self, manifest: Manifest, first: int) -> bool:
-        """Settle entries from ``first`` on while they are cached and fresh. False if none is."""
-        cursor = manifest.cursor
-        most = cursor.count_new(first, min(_CACHED_A_STEP, manifest.indexed - first))
+    def _new_entries(self, manifest: Manifest, first: int, most: int) -> list[Entry]:
+        """Those in a row that are unscheduled and allowed. The first must be both."""
+        most = manifest.cursor.count_new(first, min(most, manifest.indexed - first))
         entries = manifest.pages.get(first, most)
-        if not self._access.may_read_all(map(url_of, entries)):
-            entries = entries[:1] if self._access.may_read(url_of(entries[0])) else []
-        count = self._runner.pass_cached(manifest, first, entries)
-        cursor.schedule(first, count)
-        return count > 0
+        return entries if self._access.may_read_all(map(url_of, entries)) else entries[:1]
 
     def _next_block(self, prefetch: Prefetch) -> Step:
         manifest, cached = prefetch.manifest, prefetch.cached
@@ -249,18 +231,18 @@ class Scheduler:
                 return "busy"
             reservation = Reservation(priority, ahead=True)
             if self._fetcher.is_missing(cached, index):
-                step = self._find_room(prefetch, priority, length)
-                if step != "moved":
-                    return step
+                if obstacle := self._find_room(prefetch, priority, length, 1):
+                    return obstacle
                 reservation = self._cache.reserve(priority, cached.url, length)
             prefetch.rest = prefetch.rest[1:]
-            self._runner.start_block(prefetch, index, reservation)
+            fill = self._fetcher.join(prefetch.url, cached, index, reservation)
+            self._runner.follow_fill(prefetch, fill, reservation)
         self._runner.conclude(prefetch)
         return "moved"
 
-    def _find_room(self, prefetch: Prefetch, priority: Priority, size: int, count: int = 1) -> Step:
-        """Find room and allowance for fetches of about ``size`` bytes each."""
-        manifest, url = prefetch.manifest, prefetch.url
+    def _find_room(self, first: Prefetch, priority: Priority, size: int, count: int) -> Step | None:
+        """Find room and allowance for fetches of about ``size`` bytes, or give the obstacle."""
+        manifest, url = first.manifest, first.url
         cache, job = self._cache, manifest.job
         if cache.volume.is_stalled:
             return "full"
@@ -272,17 +254,16 @@ class Scheduler:
         most_bytes = self._origins.settings.prefetch_job_bytes
         if most_bytes is not None and job.fetched_bytes + job.in_flight_bytes >= most_bytes:
             return "full"
-        if self._rate is not None and (wait_s := self._rate.wait_s(time.monotonic())):
+        if wait_s := self._runner.rate.wait_s(time.monotonic()):
             self.wake_soon(min(wait_s, 0.05))
             return "busy"
         if not cache.make_room(min(count * charge, cache.space.limit_bytes // 2), priority, count):
             # Generous reservations may be all that is in the way.
             manifest.outgrew_cache |= not self._runner.reserved_bytes.total()
             return "full" if manifest.warm else "ahead"
-        if self._rate is not None:
-            self._rate.spend(charge, time.monotonic())
+        self._runner.rate.spend(charge, time.monotonic())
         job.latency_s = self._origins.client(url).hedging["get"].typical_s
-        return "moved"
+        return None
 
     def _priority(self, manifest: Manifest, position: int, text: str, size: int) -> Priority | None:
         job, space = manifest.job, self._cache.space

@@ -8,6 +8,7 @@ that counted any sooner could be evicted before the client got to it.
 import asyncio
 import secrets
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -50,31 +51,27 @@ class Report(NamedTuple):
     read: list[tuple[int, int]]
 
 
-class Direct:
-    def __init__(self, sources: Sources, reads: Reader) -> None:
-        self._sources = sources
-        self._cache = sources.cache
-        self._fetcher = sources.fetcher
-        self._accounting = sources.accounting
-        self._store = sources.store
-        self._reader = reads
-        self._revalidator = sources.revalidator
+@dataclass(eq=False)
+class Direct(Sources):
+    _reader: Reader
+
+    def __post_init__(self) -> None:
         self._unreported: FIFOCache[str, Grant] = FIFOCache(_MOST_UNREPORTED_GRANTS)
         # The ids of the latest reports on large objects.
         self._reported: FIFOCache[str, None] = FIFOCache(_MOST_UNREPORTED_GRANTS)
 
     async def locate(self, urls: list[str], job: str | None) -> Grant:
         """For a batch, whose objects may be read in any order."""
-        until = self._accounting.clock() + LEASE_S
+        until = self.accounting.clock() + LEASE_S
         blocks = list(self._reader.blocks_of(urls, job, until))
         return Grant(await self._verified(blocks), job, until)
 
     async def locate_run(self, urls: list[str], job: str | None, *, waited: bool) -> Grant:
         """For a stream: the next objects that are all files, or else all for HTTP."""
-        until = self._accounting.clock() + LEASE_S
+        until = self.accounting.clock() + LEASE_S
         blocks = self._reader.blocks_of(urls, job, until)
         run: list[Block | None] = []
-        room_bytes = self._cache.space.limit_bytes // _RUNS_IN_THE_CACHE
+        room_bytes = self.cache.space.limit_bytes // _RUNS_IN_THE_CACHE
         for block in blocks:
             if room_bytes < 0 or block is None:
                 break
@@ -89,46 +86,43 @@ class Direct:
 
     async def locate_blocks(self, url: AllowedUrl, etag: str, index: int, job: str | None) -> Grant:
         """For an open large object: blocks in a row. With none, that one must come over HTTP."""
-        until = self._accounting.clock() + LEASE_S
+        until = self.accounting.clock() + LEASE_S
         cached = self._large_version(url, etag)
         if cached is None or not await self._may_start_run(cached, index):
             return Grant([], job, until)
-        expected = self._accounting.expect(cached.url, index, job)
-        if self._revalidator.lookup(cached.url, until, expected and expected.since) is not cached:
+        expected = self.accounting.expect(cached.url, index, job)
+        if self.revalidator.lookup(cached.url, until, expected and expected.since) is not cached:
             return Grant([], job, until)
         # Read-ahead, too, learns of a run's reads only at its end.
-        share = self._cache.space.limit_bytes // (_RUNS_IN_THE_CACHE * BLOCK_BYTES)
+        share = self.cache.space.limit_bytes // (_RUNS_IN_THE_CACHE * BLOCK_BYTES)
         most = max(1, min(share, _LONGEST_RUN_OF_BLOCKS)) if cached.is_whole else 1
         blocks = map(cached.block, range(index, index + most))
-        run = list(takewhile(lambda block: block and self._store.is_verified(block), blocks))
+        run = list(takewhile(lambda block: block and self.store.is_verified(block), blocks))
         return Grant(run if self._grant(run) else [], job, until)
 
     def is_arriving(self, url: str) -> bool:
         """Whether a fetch is under way that may soon leave a file to read."""
-        cached = self._cache.get(url)
+        cached = self.cache.get(url)
         if cached is not None and cached.size > BLOCK_BYTES:
             return False
-        if cached is not None and cached.block(0) is None:
-            fill = self._fetcher.get(cached, 0)
-            if fill is not None and not fill.has_ended:
-                return True
-        return url in self._revalidator.pending
+        fill = None if cached is None or cached.has_blocks else self.fetcher.get(cached, 0)
+        return (fill is not None and not fill.has_ended) or url in self.revalidator.pending
 
     async def await_arrival(self, url: str, job: str | None) -> bool:
         """Wait briefly, and say whether that was for bytes and not only for a recheck.
 
         A fetch that takes longer is joined by a read over HTTP.
         """
-        cached = self._cache.get(url)
+        cached = self.cache.get(url)
         was_missing = cached is None or not cached.has_blocks
-        purpose = self._accounting.purpose(url, 0, job)
-        with self._accounting.waiting(purpose):
+        purpose = self.accounting.purpose(url, 0, job)
+        with self.accounting.waiting(purpose):
             for _ in range(_MOST_GATHERS):
                 await asyncio.sleep(_GATHER_S)
                 if not self.is_arriving(url):
                     break
-        self._accounting.record_wait(purpose)
-        return was_missing or not (cached and self._cache.is_current(cached))
+        self.accounting.record_wait(purpose)
+        return was_missing or not (cached and self.cache.is_current(cached))
 
     def remember(self, grant: Grant) -> str | None:
         """The id under which the client reports. None if there is nothing to report on."""
@@ -143,7 +137,7 @@ class Direct:
         grant = self._unreported.pop(grant_id, None)
         if grant is None:
             return
-        accounting, blocks = self._accounting, grant.blocks[:tried]
+        accounting, blocks = self.accounting, grant.blocks[:tried]
         for index in failed:
             if index < len(blocks) and (block := blocks[index]) is not None:
                 mark_unverified(block)
@@ -164,33 +158,33 @@ class Direct:
         for count, (start, end) in enumerate(report.read, 1):
             block = cached and cached.block(start // BLOCK_BYTES)
             was_prefetched = block and block.prefetched
-            self._accounting.record_reads("prefetched" if was_prefetched else "hit", end - start)
+            self.accounting.record_reads("prefetched" if was_prefetched else "hit", end - start)
             if cached is not None and end <= cached.size:
-                purpose = self._accounting.purpose(cached.url, start // BLOCK_BYTES, job)
-                progress = Progress(self._sources, url, cached, start, end, purpose)
+                purpose = self.accounting.purpose(cached.url, start // BLOCK_BYTES, job)
+                progress = Progress(self, url, cached, start, end, purpose)
                 progress.note_block(start // BLOCK_BYTES, is_last=True)
                 if reads_on and count == len(report.read):
                     progress.read_ahead(start)
 
     def _large_version(self, url: AllowedUrl, etag: str) -> CachedObject | None:
-        cached = self._cache.get(str(url))
+        cached = self.cache.get(str(url))
         is_large = cached is not None and cached.size > BLOCK_BYTES
         return cached if cached and is_large and etag and cached.info.etag == etag else None
 
     async def _may_start_run(self, cached: CachedObject, index: int) -> bool:
         # Reads over HTTP tell read-ahead at once, and it has yet to get going.
-        if index + 1 < block_count(cached.size) and self._fetcher.is_missing(cached, index + 1):
+        if index + 1 < block_count(cached.size) and self.fetcher.is_missing(cached, index + 1):
             return False
         # Over HTTP a small range costs the disk a chunk, and here it would cost the whole block.
-        if (first := cached.block(index)) is None or not self._store.is_resident(first):
+        if (first := cached.block(index)) is None or not self.store.is_resident(first):
             return False
-        if not self._store.was_verified(first):
-            await self._store.verify_all([first])
+        if not self.store.was_verified(first):
+            await self.store.verify_all([first])
         return True
 
     def _grant(self, blocks: list[Block | None]) -> bool:
         # A client's own read of a hung disk would have no deadline.
-        if not self._cache.volume.is_healthy:
+        if not self.cache.volume.is_healthy:
             return False
         for block in filter(None, blocks):
             block.was_granted = True
@@ -199,7 +193,7 @@ class Direct:
     async def _verified(self, blocks: list[Block | None]) -> list[Block | None]:
         """The same with None for each that is unsound, cut short if there is much to verify."""
         unverified: dict[Block, None] = {}
-        room_bytes, store = _MOST_BYTES_TO_VERIFY, self._store
+        room_bytes, store = _MOST_BYTES_TO_VERIFY, self.store
         for count, block in enumerate(blocks):
             if block and not store.is_verified(block):
                 if room_bytes < 0:

@@ -30,17 +30,12 @@ class Progress:
         self._unstarted = range(0)
         if self._cached.size > BLOCK_BYTES or self.end - self.start < self._cached.size:
             self._earlier_bytes = self._sources.runs.note(self._cached.url, self.start, self.end)
+        self._is_in_sequence = self.start == 0 or self._earlier_bytes > 0
 
     def read_ahead(self, position: int) -> None:
-        if self._cached.size > BLOCK_BYTES:
-            self._unstarted = blocks_ahead(
-                position=position,
-                start=self.start,
-                end=self.end,
-                size=self._cached.size,
-                earlier_bytes=self._earlier_bytes,
-                capacity_bytes=self._sources.cache.space.limit_bytes,
-            )
+        if (size := self._cached.size) > BLOCK_BYTES:
+            read, limit_bytes = range(self.start, self.end), self._sources.cache.space.limit_bytes
+            self._unstarted = blocks_ahead(position, read, size, self._earlier_bytes, limit_bytes)
             self._start_ahead()
 
     def _catching_up(self) -> AbstractContextManager[None]:
@@ -77,10 +72,6 @@ class Progress:
                 return False
             self._unstarted = self._unstarted[1:]
         return True
-
-    @property
-    def _is_in_sequence(self) -> bool:
-        return self.start == 0 or self._earlier_bytes > 0
 
     def _finishes(self, expected: Expected) -> bool:
         """Whether this read is the last that its entry stands for."""

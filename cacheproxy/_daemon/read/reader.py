@@ -30,30 +30,23 @@ Hit = tuple[ObjectInfo, memoryview, ReadResult]
 
 
 @dataclass(eq=False)
-class Reader:
-    _sources: Sources
+class Reader(Sources):
     _finder: Finder
     _access: Access
     _auto_warm: AutoWarm
 
     def __post_init__(self) -> None:
-        self._cache = self._sources.cache
-        self._accounting = self._sources.accounting
-        self._revalidator = self._sources.revalidator
-        self._store = self._sources.store
-        self._origins = self._sources.fetcher.origins
         # By folder, of the last object that was opened. If so, the next is asked for by range.
         self._is_large: LRUCache[str, bool] = LRUCache(_MOST_LARGE_FOLDERS)
 
     def now(self, text: str, job: str | None) -> Hit | None:
         """A small object, if it can be served without waiting for anything."""
-        expected = self._accounting.expect(text, 0, job)
-        block = self._only_block(text, self._accounting.clock(), expected and expected.since)
-        if block is None or block.length > PIECE_BYTES:
+        expected = self.accounting.expect(text, 0, job)
+        since = expected and expected.since
+        block = self._only_block(text, self.accounting.clock(), since, PIECE_BYTES)
+        if block is None or (body := self.store.read_now(block)) is None:
             return None
-        if (body := self._store.read_now(block)) is None:
-            return None
-        return block.owner.info, body, self._accounting.record_hits([block], expected)
+        return block.owner.info, body, self.accounting.record_hits([block], expected)
 
     def many_now(self, urls: list[str], job: str | None, send: Callable[[memoryview], bool]) -> int:
         """Send the first objects while ``now`` would serve them and ``send`` says to go on.
@@ -62,17 +55,15 @@ class Reader:
         """
         sent = []
         try:
-            for block in self.blocks_of(urls, job, self._accounting.clock()):
-                if block is None or block.length > PIECE_BYTES:
-                    break
-                if (body := self._store.read_now(block)) is None:
+            for block in self.blocks_of(urls, job, self.accounting.clock(), PIECE_BYTES):
+                if block is None or (body := self.store.read_now(block)) is None:
                     break
                 sent.append(block)
                 if not send(body):
                     break
                 del body  # So that its memory can take the next.
         finally:
-            self._accounting.record_batch(sent, job)
+            self.accounting.record_batch(sent, job)
         return len(sent)
 
     async def bring_in(self, urls: list[str]) -> int:
@@ -81,7 +72,7 @@ class Reader:
         Returns how many of the URLs that covers.
         """
         file_ids, room_bytes, count = [], _MOST_BYTES_TO_BRING_IN, 0
-        for cached in map(self._cache.get, urls):
+        for cached in map(self.cache.get, urls):
             block = cached.block(0) if cached is not None and cached.size <= PIECE_BYTES else None
             if room_bytes < 0 or (block is None and not count):
                 break
@@ -91,20 +82,22 @@ class Reader:
                 mark_unverified(block)
                 file_ids.append(block.file_id)
                 room_bytes -= block.length
-        await self._cache.volume.bring_in(file_ids)
+        await self.cache.volume.bring_in(file_ids)
         return count
 
-    def blocks_of(self, urls: list[str], job: str | None, until: float) -> Iterator[Block | None]:
+    def blocks_of(
+        self, urls: list[str], job: str | None, until: float, most_bytes: int = BLOCK_BYTES
+    ) -> Iterator[Block | None]:
         """Each object's only block, if it is a hit until then."""
-        for expected, run in self._accounting.runs(urls, job):
+        for expected, run in self.accounting.runs(urls, job):
             since = expected and expected.since
-            yield from [self._only_block(url, until, since) for url in urls[run]]
+            yield from [self._only_block(url, until, since, most_bytes) for url in urls[run]]
 
     async def stat(
         self, asked: ObjectUrl, *, fresh: bool = False, complete: bool = False
     ) -> ObjectInfo:
         url, text = self._access.allow(asked), str(asked)
-        purpose = self._accounting.purpose(text, 0, None)
+        purpose = self.accounting.purpose(text, 0, None)
         info = (await self._find(url, None, range(0), purpose, fresh)).cached.info
         if complete and not info.complete:
             return await self._finder.complete_info(url, text, info)
@@ -122,10 +115,10 @@ class Reader:
         text = str(asked)
         start, end = byte_range or (0, None)
         entry = text if byte_range is None or start is None else (text, start, end)
-        purpose = self._accounting.purpose(entry, (start or 0) // BLOCK_BYTES, job)
+        purpose = self.accounting.purpose(entry, (start or 0) // BLOCK_BYTES, job)
         try:
             url = self._access.allow(asked)
-            arrived_at = self._accounting.clock()
+            arrived_at = self.accounting.clock()
             extent = self._extent(text, start, end, purpose)
             stretch = range(_NO_END) if start is None else range(start, end or _NO_END)
             cached, fetch = await self._find(url, extent, stretch, purpose, fresh)
@@ -135,19 +128,19 @@ class Reader:
                 cached, fetch = await self._find(url, extent, stretch, purpose, True)
             bounds = (0, cached.size) if byte_range is None else byte_range.within(cached.size)
         except CacheProxyError as error:
-            self._accounting.counters.read_errors[error.code] += 1
-            self._accounting.record_wait(purpose)
+            self.accounting.counters.read_errors[error.code] += 1
+            self.accounting.record_wait(purpose)
             raise
         if (start, end) == _OPENING:
             self._is_large[folder_of(text)] = cached.size > BLOCK_BYTES
-        read = Read(self._sources, url, cached, *bounds, purpose, fetch)
+        read = Read(self, url, cached, *bounds, purpose, fetch)
         if read.result == "miss" and purpose.expected is None:
             self._auto_warm.note_miss(url)
         return read
 
-    def _only_block(self, text: str, until: float, job_began_at: float | None) -> Block | None:
-        cached = self._revalidator.lookup(text, until, job_began_at)
-        if cached is None or cached.size > BLOCK_BYTES or not self._access.may_read(text):
+    def _only_block(self, text: str, until: float, since: float | None, most: int) -> Block | None:
+        cached = self.revalidator.lookup(text, until, since)
+        if cached is None or cached.size > most or not self._access.may_read(text):
             return None
         return cached.block(0)
 
@@ -156,7 +149,7 @@ class Reader:
     ) -> Extent | None:
         if start is None:
             return None  # Which block holds the last bytes depends on the size.
-        known = self._cache.get(text)
+        known = self.cache.get(text)
         may_be_small = known is None or known.size <= BLOCK_BYTES
         at_once = may_be_small and (start, end) == (0, None)
         # Any other range suggests a large object, of which no more than its blocks may be fetched.
@@ -168,19 +161,16 @@ class Reader:
         self, url: AllowedUrl, extent: Extent | None, stretch: range, purpose: Purpose, fresh: bool
     ) -> Found:
         text = url_of(purpose.entry)
-        began_at, now = purpose.expected and purpose.expected.since, self._accounting.clock()
-        if not fresh and (cached := self._revalidator.lookup(text, now, began_at)):
+        began_at, now = purpose.expected and purpose.expected.since, self.accounting.clock()
+        if not fresh and (cached := self.revalidator.lookup(text, now, began_at)):
             return Found(cached)
-        may_be_stale = self._origins.settings.serve_stale and not fresh
-        if (
-            may_be_stale
-            and self._origins.client(url).is_down
-            and (cached := self._stale(text, stretch))
-        ):
+        origins = self.fetcher.origins
+        may_be_stale = origins.settings.serve_stale and not fresh
+        if may_be_stale and origins.client(url).is_down and (cached := self._stale(text, stretch)):
             self._finder.ask_unless_asked(url, text)
             return Found(cached)
         try:
-            with self._accounting.waiting(purpose):
+            with self.accounting.waiting(purpose):
                 return await self._finder.find(url, text, extent, began_at, recheck=fresh)
         except OriginUnavailableError:
             if may_be_stale and (cached := self._stale(text, stretch)):
@@ -189,11 +179,11 @@ class Reader:
 
     def _stale(self, text: str, stretch: range) -> CachedObject | None:
         """An expired version whose wanted bytes are all here, and that nothing has contradicted."""
-        cached = self._cache.get(text)
+        cached = self.cache.get(text)
         if cached is None or not cached.checked_at:
             return None
         indexes = blocks_between(stretch.start, min(stretch.stop, cached.size))
         if stretch and not all(map(cached.block, indexes)):
             return None
-        self._accounting.counters.stale_reads += 1
+        self.accounting.counters.stale_reads += 1
         return cached

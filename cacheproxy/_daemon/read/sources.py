@@ -10,7 +10,7 @@ from cacheproxy._daemon.policy.readahead import Runs
 from cacheproxy._daemon.read.accounting import Accounting
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False)
 class Sources:
     cache: CacheIndex
     revalidator: Revalidator

@@ -1,10 +1,10 @@
 """One read of one version. Each block comes from the disk, from a fill, or straight through."""
 
 from collections.abc import AsyncGenerator, Callable
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from cacheproxy._daemon.blocks import Block, block_length, blocks_between
 from cacheproxy._daemon.cache.index import Reservation, file_of
@@ -39,7 +39,7 @@ Piece = bytes | bytearray | FileSpan
 
 
 @dataclass(eq=False)
-class Read(Progress):
+class Read(Progress, AbstractContextManager["Read", None]):
     """Counted with its first piece, so that one which is opened and dropped leaves no trace."""
 
     _fetch: ReadResult | None
@@ -55,9 +55,6 @@ class Read(Progress):
         self._open_file: tuple[Block, int] | None = None
         self.result: ReadResult = self._fetch or self._survey()
         self._enter_block()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -46,13 +46,12 @@ class ObjectWriter:
         options: WriteOptions,
         md5: str | None,
     ) -> Written:
-        writer, writes = self._writer(url), self._writes
-        with writes.spool(url) as spool:
-            async with writes.changing(url) as change:
-                written = await writes.send_body(
-                    url, lambda body: writer.put(url, body, options, md5), spool.tee(chunks), size
-                )
-                change.keep(spool, written.version, written.info)
+        writer = self._writer(url)
+        async with self._writes.changing(url) as change:
+            written = await self._writes.send_body(
+                url, lambda body: writer.put(url, body, options, md5), change.tee(chunks), size
+            )
+            change.keep(written.version, written.info)
         return written
 
     async def delete(self, url: ObjectUrl) -> None:
@@ -91,8 +90,9 @@ class ObjectWriter:
         async with self._writes.changing(url) as change:
             written = await self._writes.send(url, finish, slow=True)
             self._used_at.pop((url, upload_id), None)
-            spool = self._writes.uploads.join(url, upload_id, [(it.number, it.tag) for it in parts])
-            change.keep(spool, written.version, written.info)
+            tags = [(part.number, part.tag) for part in parts]
+            change.take_from(self._writes.uploads.join(url, upload_id, tags))
+            change.keep(written.version, written.info)
         return written
 
     async def abort_upload(self, url: ObjectUrl, upload_id: str) -> None:

@@ -9,7 +9,6 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import Self
 
 from cacheproxy._daemon.blocks import block_count, block_length
 from cacheproxy._daemon.cache.index import CacheIndex
@@ -36,10 +35,6 @@ class SpoolRoom:
         # Called before a write that the spools' share, or the cache's free space, cannot take.
         self.on_shortage: Callable[[], None] = lambda: None
 
-    @property
-    def limit_bytes(self) -> int:
-        return int(self._cache.space.limit_bytes * _DISK_SHARE)
-
     def take_buffer(self) -> bool:
         most = self._memory.limit_bytes * _MEMORY_SHARE
         if self.memory_bytes + BLOCK_BYTES > most or not self._memory.try_take(BLOCK_BYTES):
@@ -52,11 +47,11 @@ class SpoolRoom:
         self._memory.give_back(BLOCK_BYTES)
 
     async def write(self, url: str, body: bytearray) -> StoredFile | None:
-        length, file = len(body), None
-        free_bytes = self._cache.space.free_bytes
-        if length > min(free_bytes, self.limit_bytes - self.disk_bytes):
+        length, file, space = len(body), None, self._cache.space
+        share_bytes = int(space.limit_bytes * _DISK_SHARE)
+        if length > min(space.free_bytes, share_bytes - self.disk_bytes):
             self.on_shortage()
-        if self.disk_bytes + length > self.limit_bytes:
+        if self.disk_bytes + length > share_bytes:
             return None
         self.disk_bytes += length
         try:
@@ -92,8 +87,6 @@ class _Piece:
 
 
 class Spool:
-    """As a context manager it discards whatever has not been passed on."""
-
     def __init__(self, room: SpoolRoom, url: str, expected_offset: int = 0) -> None:
         self.url = url
         self.size = 0
@@ -105,12 +98,6 @@ class Spool:
         # An origin may answer while its request's body is still being read. Each interruption
         # begins a new turn, and a ``tee`` of an earlier turn keeps nothing more.
         self._turn = 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.discard()
 
     def tee(self, chunks: AsyncIterable[bytes], offset: int = 0) -> AsyncIterator[bytes]:
         """Pass ``chunks`` on, and keep them as the bytes from ``offset``.
@@ -128,7 +115,9 @@ class Spool:
         if self._buffer:
             self._pieces.append(_Piece(len(self._buffer)))
             self._buffer = bytearray()
-        self._give_back_memory()
+        if self._has_memory:
+            self._has_memory = False
+            self._room.give_back_buffer()
 
     def truncate(self, size: int) -> None:
         """Keep only the first ``size`` bytes: those that the origin says it has."""
@@ -141,14 +130,14 @@ class Spool:
             if not piece.length:
                 self._drop(self._pieces.pop())
 
-    def discard(self) -> None:
+    def close(self) -> None:
+        """Discard whatever has not been passed on."""
         self.truncate(0)
 
     def evict(self) -> None:
         """Turn all that is on the disk into holes."""
         for piece in self._pieces:
             self._drop(piece)
-            piece.file = None
 
     def take_from(self, other: "Spool") -> None:
         """Move all of ``other`` to the end of this spool."""
@@ -224,11 +213,6 @@ class Spool:
             return self._has_memory
         return True
 
-    def _give_back_memory(self) -> None:
-        if self._has_memory:
-            self._has_memory = False
-            self._room.give_back_buffer()
-
     async def _flush(self) -> None:
         body, self._buffer = self._buffer, bytearray()
         piece = _Piece(len(body))
@@ -248,3 +232,4 @@ class Spool:
     def _drop(self, piece: _Piece) -> None:
         if piece.file is not None:
             self._room.delete(piece.file)
+            piece.file = None

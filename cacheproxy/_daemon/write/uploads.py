@@ -6,7 +6,7 @@ same, and only less of it stays cached.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -55,7 +55,7 @@ class Uploads:
             if offset is None:
                 # Nearly every client makes all parts but the last of one size.
                 offset = (number - 1) * upload.largest_part_bytes
-            with Spool(self._room, str(url), offset) as spool:
+            with closing(Spool(self._room, str(url), offset)) as spool:
                 yield spool
 
     def keep_part(
@@ -64,7 +64,7 @@ class Uploads:
         """The origin has taken the part, and calls it ``tag``."""
         parts = self._use(url, upload_id).parts
         if number in parts:
-            parts[number][1].discard()
+            parts[number][1].close()
         kept = Spool(self._room, str(url))
         kept.take_from(spool)
         parts[number] = tag.strip('"'), kept
@@ -90,16 +90,13 @@ class Uploads:
             try:
                 yield upload.session
             finally:
-                if self._uploads.get((url, upload_id)) is upload:
-                    upload.session.pause()
-                else:
-                    upload.session.discard()
+                upload.session.pause()
 
     def drop(self, url: ObjectUrl, upload_id: str) -> None:
         self._idle.pop((url, upload_id), None)
         if (upload := self._uploads.pop((url, upload_id), None)) is not None:
             for spool in upload.spools():
-                spool.discard()
+                spool.close()
 
     def evict_idle(self) -> None:
         """Their writers have most likely died. One that comes back can still finish."""
@@ -136,6 +133,8 @@ class Uploads:
                 self._use(url, upload_id)
                 if not upload.requests:
                     self._idle[url, upload_id] = upload
+            else:
+                upload.session.close()
 
     def _use(self, url: ObjectUrl, upload_id: str) -> _Upload:
         upload = self._uploads.pop((url, upload_id), None) or _Upload(Spool(self._room, str(url)))

@@ -2,10 +2,9 @@
 
 A front sends its own protocol's request, inside ``changing`` if that can alter an object::
 
-    with writes.spool(url) as spool:
-        async with writes.changing(url) as change:
-            written = await writes.send_body(url, put, spool.tee(chunks), size)
-            change.keep(spool, written.version)
+    async with writes.changing(url) as change:
+        written = await writes.send_body(url, put, change.tee(chunks), size)
+        change.keep(written.version)
 
 Before the request the cached version is marked for revalidation, so that a crash cannot leave it
 trusted. After it, that version is forgotten unless the origin refused. Only then may the front
@@ -13,64 +12,46 @@ answer.
 """
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import TypeVar
 
-from cacheproxy._daemon.access import Access
 from cacheproxy._daemon.cache.index import CacheIndex
-from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.fill.listings import Listings
 from cacheproxy._daemon.fill.memory import MemoryBudget
 from cacheproxy._daemon.fill.revalidator import Revalidator
 from cacheproxy._daemon.model import ObjectInfo
-from cacheproxy._daemon.origin.registry import Origins
-from cacheproxy._daemon.origin.streams import RequestBody
 from cacheproxy._daemon.policy.freshness import LEASE_S
 from cacheproxy._daemon.tasks import Tasks
-from cacheproxy._daemon.write.sending import Sending
+from cacheproxy._daemon.write.sending import Sender
 from cacheproxy._daemon.write.spool import Spool, SpoolRoom
 from cacheproxy._daemon.write.uploads import Uploads
 from cacheproxy._protocol.errors import CacheProxyError, OriginThrottledError
 from cacheproxy._protocol.urls import ObjectUrl
 
-T = TypeVar("T")
-
-# An origin takes minutes to copy or join a large object: this many times a read's deadline.
-_SLOW_FACTOR = 20
 # The answer waits this long for the bytes to be cached. The rest goes on behind it.
 _CACHING_WAIT_S = 10.0
 _CATALOGUE_PATIENCE_S = 1.0
 
 
-class Change:
-    """What a write has left at the origin, if its bytes are to be cached."""
+class Change(Spool):
+    """The first bytes of what a write leaves at the origin. Without ``keep`` they are discarded."""
 
-    def __init__(self, spool: Spool) -> None:
-        self.spool = spool
-        self.version: str | None = None
-        self.info: ObjectInfo | None = None
+    version: str | None = None
+    info: ObjectInfo | None = None
 
-    def keep(self, spool: Spool, version: str, info: ObjectInfo | None = None) -> None:
-        """The object is now ``version``, and starts with the spool's bytes, which this takes.
-
-        Without ``info`` the origin is asked for it.
-        """
-        self.spool.take_from(spool)
+    def keep(self, version: str, info: ObjectInfo | None = None) -> None:
+        """The object is now ``version``. Without ``info`` the origin is asked for it."""
+        self.pause()
         self.version, self.info = version, info
 
 
 @dataclass(eq=False)
-class Writer:
+class Writer(Sender):
     _cache: CacheIndex
     _memory: MemoryBudget
     _revalidator: Revalidator
     _listings: Listings
-    origins: Origins
-    _access: Access
-    _counters: Counters
     clock: Callable[[], float]
 
     def __post_init__(self) -> None:
@@ -80,30 +61,6 @@ class Writer:
         self._cutting = asyncio.Semaphore(2)
         self._displaced_bytes = 0
 
-    def check(self, url: ObjectUrl) -> None:
-        """Refuse a write before its body is invited. Each method below checks again."""
-        self._access.allow(url, "write")
-
-    def spool(self, url: ObjectUrl) -> Spool:
-        return Spool(self._room, str(url))
-
-    async def send(
-        self, url: ObjectUrl, call: Callable[[], Awaitable[T]], *, slow: bool = False
-    ) -> T:
-        """Make one request with no body to stream. ``slow`` is for a copy or a join."""
-        return await self._sending(url, _SLOW_FACTOR if slow else 1).run(call)
-
-    async def send_body(
-        self,
-        url: ObjectUrl,
-        call: Callable[[RequestBody], Awaitable[T]],
-        chunks: AsyncIterable[bytes],
-        size: int | None,
-    ) -> T:
-        """Make one request with ``chunks`` as its body. If they raise, the origin keeps nothing."""
-        sending = self._sending(url, 1)
-        return await sending.run(partial(call, await sending.body(chunks, size)))
-
     @asynccontextmanager
     async def changing(self, *urls: ObjectUrl) -> AsyncIterator[Change]:
         """Surround a request that may create, replace or delete these objects."""
@@ -112,19 +69,20 @@ class Writer:
         self._doubt(urls)
         if not await self._flush_catalogue():
             # A row without its files is harmless too.
-            self._forget(urls)
-            await self._cache.settle()
-        change, caching = Change(Spool(self._room, str(urls[0]) if urls else "")), None
-        had_files = False
+            await self.note_change(*urls)
+        change, caching = Change(self._room, str(urls[0]) if urls else ""), None
         try:
             with self.uploads.finishing(urls):
                 yield change
-            had_files = self._have_files(urls)
-            if change.version is not None:
+            known = map(self._cache.get, map(str, urls))
+            had_files = any(cached is not None and cached.has_blocks for cached in known)
+            if change.version is None:
+                change.close()
+            else:
                 # It takes its first step after the forgetting below.
                 caching = self.tasks.spawn(self._keep(urls[0], change))
         except BaseException as error:
-            change.spool.discard()
+            change.close()
             if _is_refusal(error):
                 # The bytes stay. A failed condition hints that they may be out of date.
                 self._doubt(urls)
@@ -153,32 +111,33 @@ class Writer:
         await self.tasks.close()
         self.uploads.expire(0)
 
-    def forget(self, url: str) -> None:
-        """The object may have changed: nothing known of it, or under way for it, holds."""
-        self._listings.forget(url)
-        self._revalidator.forget(url)
+    async def note_change(self, *urls: ObjectUrl) -> None:
+        """Forget these objects, and wait until the disk shows that."""
+        self._forget(urls)
+        await self._cache.settle()
 
-    def _sending(self, url: ObjectUrl, factor: int) -> Sending:
-        self.check(url)
-        patience_s = self.origins.settings.read_deadline_s * factor
-        return Sending(url, self._counters.origins[url.store], patience_s)
+    def _forget(self, urls: tuple[ObjectUrl, ...]) -> None:
+        """The objects may have changed: nothing known of them, or under way for them, holds."""
+        for url in urls:
+            self._listings.forget(str(url))
+            self._revalidator.forget(str(url))
 
     async def _keep(self, url: ObjectUrl, change: Change) -> None:
         asked_at = self.clock()
         # The writer may have no right to read. Its write has succeeded all the same.
-        with change.spool as spool, suppress(CacheProxyError):
+        with closing(change), suppress(CacheProxyError):
             allowed = self._access.allow(url)
             info = change.info or await self.origins.client(url).stat(allowed)
-            if info.version != change.version or info.size < spool.size:
+            if info.version != change.version or info.size < change.size:
                 return
             async with self._cutting:
-                await spool.cut_into_blocks(info.size)
+                await change.cut_into_blocks(info.size)
             known = self._cache.get(str(url))
             cached = self._revalidator.observe(str(url), info, asked_at)
             if cached is not known:
                 # Another write may have overtaken this one, so the next reader asks first.
                 self._revalidator.distrust(cached)
-            for index, file in spool.hand_over().items():
+            for index, file in change.hand_over().items():
                 self._cache.commit(cached, index, file)
 
     async def _flush_catalogue(self) -> bool:
@@ -187,10 +146,6 @@ class Writer:
             async with asyncio.timeout(_CATALOGUE_PATIENCE_S):
                 return await self._cache.persistence.flush()
         return False
-
-    def _have_files(self, urls: tuple[ObjectUrl, ...]) -> bool:
-        known = map(self._cache.get, map(str, urls))
-        return any(cached is not None and cached.has_blocks for cached in known)
 
     async def _outlast_grants(self) -> None:
         """A file that left the index a moment ago is read in place until it or its grant goes."""
@@ -201,10 +156,6 @@ class Writer:
         for url in urls:
             self._listings.forget(str(url))
             self._revalidator.doubt(str(url))
-
-    def _forget(self, urls: tuple[ObjectUrl, ...]) -> None:
-        for url in urls:
-            self.forget(str(url))
 
 
 def _is_refusal(error: BaseException) -> bool:

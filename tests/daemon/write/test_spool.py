@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -150,7 +151,7 @@ async def test_a_body_that_runs_on_after_its_spool_is_gone_leaves_nothing(rig):
             yield bytes(5)
 
     for turns in range(8):
-        with Spool(rig.room, str(URL)) as spool:
+        with closing(Spool(rig.room, str(URL))) as spool:
             pouring = asyncio.create_task(drain(spool.tee(chunks())))
             for _ in range(turns):
                 await asyncio.sleep(0)

@@ -122,8 +122,9 @@ class Sessions:
                     info = info_in(result, url)
                     is_ours = checksums is None or checksums.describe(info)
                     if may_cache and is_ours and info.size == spool.size:
+                        change.take_from(spool)
                         # Without the info: a finished session repeats its answer for days.
-                        change.keep(spool, info.version)
+                        change.keep(info.version)
                     return result
         else:
             result = await writes.send_body(url, send_chunk, pieces, chunk.size)
@@ -134,8 +135,7 @@ class Sessions:
                 self._checksums[url, upload_id] = checksums
         else:
             # An earlier request finished it, or the session is for another object than it says.
-            request.service.writes.forget(str(_object_of(result, url)))
-            await request.service.settle()
+            await writes.note_change(_object_of(result, url))
         return result
 
     def _end(self, request: GcsRequest, url: ObjectUrl, upload_id: str) -> None:

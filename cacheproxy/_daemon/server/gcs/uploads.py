@@ -97,14 +97,12 @@ async def store(
     may_cache = not request.headers(CUSTOMER_KEY)
     upload = partial(request.origin().changes.upload, url, terms, placed(fields, url))
     writes = request.service.writes
-    with writes.spool(url) as spool:
-        async with writes.changing(url) as change:
-            resource = await writes.send_body(
-                url, upload, spool.tee(chunks) if may_cache else chunks, size
-            )
-            info = info_in(resource, url)
-            if may_cache and checksums.describe(info):
-                change.keep(spool, info.version, info)
+    async with writes.changing(url) as change:
+        body = change.tee(chunks) if may_cache else chunks
+        resource = await writes.send_body(url, upload, body, size)
+        info = info_in(resource, url)
+        if may_cache and checksums.describe(info):
+            change.keep(info.version, info)
     return resource
 
 

@@ -80,11 +80,10 @@ class _Write:
 async def put(request: StoreRequest) -> web.Response:
     write, writes = _Write(request, requests.PUT), request.service.writes
     payload = Payload(request)
-    with writes.spool(request.url) as spool:
-        async with writes.changing(request.url) as change:
-            done = await write.put(payload, spool.tee(payload) if write.may_cache else payload)
-            if write.may_cache:
-                change.keep(spool, done.etag)
+    async with writes.changing(request.url) as change:
+        done = await write.put(payload, change.tee(payload) if write.may_cache else payload)
+        if write.may_cache:
+            change.keep(done.etag)
     return _acknowledged(done)
 
 
@@ -179,9 +178,9 @@ async def complete_upload(request: StoreRequest) -> web.StreamResponse:
     async def work(on_wait: OnWait) -> Result:
         async with writes.changing(request.url) as change:
             result = await write.ask("CompleteMultipartUploadResult", body, on_wait)
-            with writes.uploads.join(request.url, request.query["uploadId"], parts) as spool:
-                if write.may_cache:
-                    change.keep(spool, result.etag)
+            change.take_from(writes.uploads.join(request.url, request.query["uploadId"], parts))
+            if write.may_cache:
+                change.keep(result.etag)
         if (location := result.document.find("Location")) is not None:
             location.text = request.root + quote(request.http.raw_path.partition("?")[0], "/%")
         return result
