@@ -1,4 +1,4 @@
-"""A posted manifest: its entries, and what has become of them."""
+"""A posted manifest and its job: the policy's view of each, and what has become of the entries."""
 
 import asyncio
 import time

@@ -60,7 +60,6 @@ class Scheduler:
         # Wakes its waiters after each turn.
         self.turned = asyncio.Event()
         self._origins = self._fetcher.origins
-        self._has_work = self._runner.has_news
         self._timer: asyncio.TimerHandle | None = None
         self._reads_seen = 0
         self._short_turns = 0
@@ -68,7 +67,7 @@ class Scheduler:
         # Each job's lead and each bucket's width, as found in this turn.
         self._leads: dict[Lease, int] = {}
         self._most_in_flight: dict[tuple[str, str], int] = {}
-        self.wake = self._cache.on_loss = self._has_work.set
+        self.wake = self._cache.on_loss = self._runner.has_news.set
 
     def wake_soon(self, delay_s: float = _READS_GATHER_S) -> None:
         if self._timer is None:
@@ -76,10 +75,10 @@ class Scheduler:
 
     async def run(self) -> None:
         while True:
-            await self._has_work.wait()
-            self._has_work.clear()
+            await self._runner.has_news.wait()
+            self._runner.has_news.clear()
             if self._turn():
-                self._has_work.set()
+                self.wake()
             self.turned.set()
             self.turned.clear()
             yielded_at = time.monotonic()
@@ -98,7 +97,7 @@ class Scheduler:
 
     def _ring(self) -> None:
         self._timer = None
-        self._has_work.set()
+        self.wake()
 
     def _turn(self) -> bool:
         """True if there is more to do at once."""

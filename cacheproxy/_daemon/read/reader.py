@@ -138,9 +138,9 @@ class Reader(Sources):
             self._auto_warm.note_miss(url)
         return read
 
-    def _only_block(self, text: str, until: float, since: float | None, most: int) -> Block | None:
+    def _only_block(self, text: str, until: float, since: float | None, limit: int) -> Block | None:
         cached = self.revalidator.lookup(text, until, since)
-        if cached is None or cached.size > most or not self._access.may_read(text):
+        if cached is None or cached.size > limit or not self._access.may_read(text):
             return None
         return cached.block(0)
 

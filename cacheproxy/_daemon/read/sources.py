@@ -1,4 +1,4 @@
-"""What every read of an object works with."""
+"""What every read works with, whether the daemon serves it or grants it."""
 
 from dataclasses import dataclass
 
