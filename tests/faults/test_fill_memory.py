@@ -9,8 +9,8 @@ from aiohttp import StreamReader
 
 from cacheproxy import Client
 from cacheproxy._daemon.fill import fetcher, pipeline
+from cacheproxy._daemon.fill.finder import Finder
 from cacheproxy._daemon.origin.transfer import Transfer
-from cacheproxy._daemon.service import CacheService
 from tests.faults.readers import attempt, is_retryable, outcome, post, put_many, read, wrong_among
 from tests.support.daemons import eventually
 
@@ -83,7 +83,7 @@ def test_a_fill_that_the_system_refuses_memory_becomes_a_plain_stream(bucket, da
 
 
 @pytest.mark.parametrize("shortage", [MemoryError(), RuntimeError("can't start new thread")])
-@pytest.mark.parametrize("step", [(CacheService, "open"), (Transfer, "begin"), (Transfer, "read")])
+@pytest.mark.parametrize("step", [(Finder, "find"), (Transfer, "begin"), (Transfer, "read")])
 def test_any_other_lack_of_memory_is_a_retryable_503(bucket, daemon, monkeypatch, step, shortage):
     async def refuse(*arguments, **options):
         raise shortage
