@@ -25,7 +25,7 @@ from cacheproxy._protocol.errors import CacheProxyError
 from cacheproxy._protocol.urls import check_url, shown
 
 _READS_PER_LOOK = 8
-_MOST_LOOKS_PER_QUESTION = 64
+_MOST_LOOKS_PER_REQUEST = 64
 # More than one, so that a few samples in a notebook pass.
 _DOUBTS_TO_WARN = 3
 # A daemon that has restarted knows no manifest until the trainer posts it again.
@@ -48,7 +48,7 @@ class _Record:
     has_warned: bool = False
     doubts: int = 0
     looks: int = 0
-    looks_per_question: int = 1
+    looks_per_request: int = 1
     last_url: str | None = None
     instance: str | None = None
     quiet_until: float = 0.0
@@ -70,17 +70,17 @@ class _Watch:
         record.looks += 1
         url = entries[0][0] if isinstance(entries[0], tuple) else entries[0]
         # An object that every sample reads is cached after the first.
-        if record.has_warned or record.looks < record.looks_per_question or url == record.last_url:
+        if record.has_warned or record.looks < record.looks_per_request or url == record.last_url:
             return
         record.looks, record.last_url = 0, url
         if _is_expected(transport, url, record):
             record.doubts = max(0, record.doubts - 1)
             if not record.doubts:
-                record.looks_per_question = min(
-                    2 * record.looks_per_question, _MOST_LOOKS_PER_QUESTION
+                record.looks_per_request = min(
+                    2 * record.looks_per_request, _MOST_LOOKS_PER_REQUEST
                 )
             return
-        record.doubts, record.looks_per_question = record.doubts + 1, 1
+        record.doubts, record.looks_per_request = record.doubts + 1, 1
         if record.doubts >= _DOUBTS_TO_WARN and self.claim_warning(dataset):
             warnings.warn(
                 f"{type(dataset).__qualname__} reads objects that no manifest names, such as "

@@ -56,7 +56,7 @@ def copy_each(names: Iterable[str], copy: Callable[[str], Change | None]) -> Rep
     markers = [name for name in names if name.rpartition("/")[2] in _MARKERS]
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         list(pool.map(attempt, sorted(set(names) - set(markers))))
-        held = {name for name in markers if any(_vouches(name, other) for other in failed)}
+        held = {name for name in markers if any(_covers(name, other) for other in failed)}
         list(pool.map(attempt, [name for name in markers if name not in held]))
     report.problems += [f"{shown(name)} waits for the files beside it" for name in held]
     report.changes.sort()
@@ -64,7 +64,7 @@ def copy_each(names: Iterable[str], copy: Callable[[str], Change | None]) -> Rep
     return report
 
 
-def _vouches(marker: str, name: str) -> bool:
+def _covers(marker: str, name: str) -> bool:
     return name.startswith(marker[: marker.rfind("/") + 1])
 
 

@@ -21,10 +21,10 @@ from tests.support.daemons import eventually
 
 
 def test_kills_under_load_with_damaged_files_give_no_wrong_byte():
-    tally = crashes.run(rounds=3, longest_round_s=0.4)
-    assert (tally.wrong, tally.failed) == (0, 0)
-    assert tally.reads > 0
-    assert tally.damaged_blocks > 0
+    counts = crashes.run(rounds=3, longest_round_s=0.4)
+    assert (counts.wrong, counts.failed) == (0, 0)
+    assert counts.reads > 0
+    assert counts.damaged_blocks > 0
 
 
 def test_a_kill_during_fills_leaves_no_half_object_and_no_orphan(bucket, spawn_daemon, tmp_path):

@@ -7,7 +7,7 @@ from collections import deque
 
 from cacheproxy._daemon.model import folder_of
 
-_RECHECKS_TO_SWEEP = 8
+_RECHECKS_TO_LIST = 8
 _WITHIN_S = 30.0
 _CHECKS_A_PAGE_COSTS = 12.5
 _PAGES_ON_TRUST = 2
@@ -22,8 +22,8 @@ class Suspects:
 
     def __init__(self) -> None:
         # Longer than one trigger, so that a reader who goes folder by folder widens the listing.
-        self._keys: deque[str] = deque(maxlen=2 * _RECHECKS_TO_SWEEP)
-        self._unswept = 0
+        self._keys: deque[str] = deque(maxlen=2 * _RECHECKS_TO_LIST)
+        self._unlisted = 0
         self._last_at = 0.0
         self._resting_until: dict[str, float] = {}
 
@@ -31,20 +31,20 @@ class Suspects:
         """The prefixes worth a listing now, the widest first."""
         if now - self._last_at > _WITHIN_S:
             self._keys.clear()
-            self._unswept = 0
+            self._unlisted = 0
         self._last_at = now
         if key in self._keys:
             return []
         self._keys.append(key)
-        self._unswept += 1
-        if self._unswept < _RECHECKS_TO_SWEEP:
+        self._unlisted += 1
+        if self._unlisted < _RECHECKS_TO_LIST:
             return []
-        self._unswept = 0
+        self._unlisted = 0
         self._resting_until = {p: until for p, until in self._resting_until.items() if until > now}
         if len(self._resting_until) >= _MOST_RESTING:
             return []
         keys = list(self._keys)
-        prefixes = [folder_of(_common_start(keys)), _common_start(keys[-_RECHECKS_TO_SWEEP:])]
+        prefixes = [folder_of(_common_start(keys)), _common_start(keys[-_RECHECKS_TO_LIST:])]
         prefixes.insert(1, folder_of(prefixes[1]))
         return [p for p in dict.fromkeys(prefixes) if p not in self._resting_until]
 

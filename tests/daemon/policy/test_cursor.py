@@ -13,7 +13,7 @@ def state(cursor):
 
 
 @given(steps)
-def test_a_run_of_reads_or_visits_counts_as_its_entries_would_one_by_one(steps):
+def test_a_run_of_reads_or_prefetches_counts_as_its_entries_would_one_by_one(steps):
     in_runs, singly = Cursor(), Cursor()
     for cursor in (in_runs, singly):
         cursor.extend(TOTAL)

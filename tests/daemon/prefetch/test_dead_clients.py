@@ -57,7 +57,7 @@ def is_held(daemon):
 @pytest.mark.parametrize(
     "code", [STREAM, STREAM + FORK, "job = client.prefetch(urls); job.wait()"], ids=range(3)
 )
-def test_a_killed_trainers_job_ends_and_vouches_for_nobody(bucket, pass_time, code):
+def test_a_killed_trainers_job_ends_and_keeps_nothing_fresh(bucket, pass_time, code):
     daemon, urls = pass_time.daemon, put(bucket, 100)
     with trainer(daemon, urls, code) as process:
         eventually(lambda: daemon.status()["cache"]["objects"] == 100)
@@ -95,7 +95,7 @@ def test_a_job_outlasts_a_pause_a_forked_worker_and_its_handle(bucket, pass_time
     assert bucket.count() == 0
 
 
-def test_a_warm_up_runs_on_after_its_program_and_vouches_for_nobody(bucket, pass_time):
+def test_a_warm_up_runs_on_after_its_program_and_keeps_nothing_fresh(bucket, pass_time):
     daemon, urls = pass_time.daemon, put(bucket, 100)
     with bucket.hold(op="get"):
         with trainer(daemon, urls, "client.prefetch(urls)"):
@@ -127,7 +127,7 @@ def test_a_hold_that_is_displaced_does_not_end_its_job(bucket, daemon):
 
 
 @pytest.mark.parametrize(("named", "expected"), [(True, b"new"), (False, b"old")])
-def test_a_job_whose_reads_named_it_stops_vouching_when_they_stop(
+def test_a_job_whose_reads_named_it_keeps_nothing_fresh_once_they_stop(
     bucket, pass_time, named, expected
 ):
     daemon, urls = pass_time.daemon, put(bucket, 4, 0)
