@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from cacheproxy import __version__
 from cacheproxy._daemon.config.table import SETTINGS, Settings
-from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.origin.identity import identity_of
 from cacheproxy._daemon.origin.registry import endpoint_of
 from cacheproxy._daemon.server.connections import Connections, connection_limit
@@ -81,7 +80,7 @@ async def serving(
 
         own_ports = tuple(bound.getsockname()[1] for bound in tcp.values())
         origin = replace(settings.service.origin, own_ports=own_ports)
-        service = CacheService(replace(settings.service, origin=origin), Counters(), clock=clock)
+        service = CacheService(replace(settings.service, origin=origin), clock)
         await service.start()
         stack.push_async_callback(service.close)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from functools import partial
 from itertools import takewhile
 from math import inf
 
@@ -18,7 +17,7 @@ from cacheproxy._daemon.fill.memory import MemoryBudget
 from cacheproxy._daemon.fill.revalidator import Revalidator
 from cacheproxy._daemon.model import ListedObject, ListPage, ListQuery
 from cacheproxy._daemon.origin.base import Origin
-from cacheproxy._daemon.origin.client import Call, Open, T
+from cacheproxy._daemon.origin.client import Call, T
 from cacheproxy._daemon.origin.patterns import Cached, Pattern, read_pattern
 from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.policy.freshness import Freshness
@@ -43,32 +42,29 @@ _TICK_S = 1.0
 
 
 class CacheService:
-    def __init__(
-        self,
-        settings: ServiceSettings,
-        counters: Counters,
-        *,
-        clock: Callable[[], float] | None = None,
-    ) -> None:
+    def __init__(self, settings: ServiceSettings, clock: Callable[[], float] | None) -> None:
         self.settings = settings
-        self.counters = counters
+        self.counters = Counters()
         self.clock = Clock(clock).now
         self._access = Access(settings.allow, settings.allow_write)
         self.memory = MemoryBudget(settings.fill_memory_bytes)
         self._tasks = Tasks()
-        self.origins = Origins(settings, counters, self._tasks)
+        self.origins = Origins(settings, self.counters, self._tasks)
 
     async def start(self) -> None:
         """Raises ``StartupError``. The index goes on loading in the background."""
         freshness = Freshness(self.settings.ttl_s, whole_buckets(self.settings.immutable))
-        self._storage = await Storage.open(self.settings, freshness, self.counters, self.clock)
+        self._storage = await asyncio.to_thread(
+            Storage, self.settings, freshness, self.counters, self.clock
+        )
+        await self._storage.open()
         self.blocks_folder = self._storage.folder.blocks
         self._assemble(freshness)
         self._tasks.spawn(self._storage.load())
         self._tasks.keep_running(self.jobs.scheduler.run)
         # Apart, so that a disk which hangs holds up no job's expiry.
-        self._tasks.keep_running(partial(_every_tick, self._tend_jobs))
-        self._tasks.keep_running(partial(_every_tick, self._storage.keep_house))
+        self._tasks.keep_running(self._tend_jobs, _TICK_S)
+        self._tasks.keep_running(self._storage.keep_house, _TICK_S)
 
     async def close(self) -> None:
         self.jobs.close()
@@ -95,10 +91,10 @@ class CacheService:
         allowed, op = self.allow(url, use), "list" if use == "list" else "stat"
         return await self.origins.client(allowed).ask(allowed, op, call)
 
-    async def forward_download(self, url: ObjectUrl, call: Call[Open]) -> Open:
+    async def forward_download(self, url: ObjectUrl, call: Call[T]) -> T:
         """The same for a body. The caller takes it by ``forward_piece``, and closes it."""
         allowed = self.allow(url)
-        return await self.origins.client(allowed).download(allowed, call)
+        return await self.origins.client(allowed).ask(allowed, "get", call)
 
     async def forward_piece(self, read: Callable[[], Awaitable[bytes]]) -> bytes:
         """Such a body is passed on as it is, and so cannot be resumed."""
@@ -194,9 +190,3 @@ class CacheService:
         self._revalidator.end_doubts(self.clock())
         self.workers.keep_house()
         self.jobs.scheduler.wake()
-
-
-async def _every_tick(upkeep: Callable[[], Awaitable[None]]) -> None:
-    while True:
-        await asyncio.sleep(_TICK_S)
-        await upkeep()

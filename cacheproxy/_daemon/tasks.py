@@ -26,9 +26,9 @@ class Tasks:
         task.add_done_callback(self._reap)
         return task
 
-    def keep_running(self, service: Callable[[], Awaitable[None]]) -> None:
-        """For a loop that the daemon cannot do without: one fault of ours must not end it."""
-        self.spawn(_restarting(service))
+    def keep_running(self, service: Callable[[], Awaitable[None]], every_s: float = 0.0) -> None:
+        """For a loop, or for upkeep, that the daemon needs: one fault of ours must not end it."""
+        self.spawn(_restarting(service, every_s))
 
     async def close(self) -> None:
         loop = asyncio.get_running_loop()
@@ -47,13 +47,24 @@ class Tasks:
             log.error("a background task failed", exc_info=error)
 
 
-async def _restarting(service: Callable[[], Awaitable[None]]) -> None:
+async def _restarting(service: Callable[[], Awaitable[None]], pause_s: float) -> None:
     while True:
+        await asyncio.sleep(pause_s)
         try:
             await service()
         except Exception:
             log.exception("a background task failed, and starts again")
-        await asyncio.sleep(_RESTART_S)
+            await asyncio.sleep(_RESTART_S)
+
+
+async def ends_within(patience_s: float | None, work: Awaitable[object]) -> bool:
+    """If it does not, it is cancelled."""
+    try:
+        async with asyncio.timeout(patience_s):
+            await work
+    except TimeoutError:
+        return False
+    return True
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -40,9 +40,10 @@ def test_a_blocked_reader_gets_memory_before_what_a_batch_has_opened_ahead(bucke
         for url in list(batch)[1:]:
             gates.enter_context(bucket.hold(key=url.removeprefix("s3://data/"), after_bytes=1000))
         many = threads.submit(client.read_many, list(batch))
-        eventually(lambda: memory.waiting == 6)
+        eventually(lambda: len(memory.waiting) == 6)
         one = threads.submit(wrong_among, daemon, single)
-        eventually(lambda: memory.waiting == 7 and daemon.service.counters.blocked.waiting == 2)
+        blocked = daemon.service.counters.blocked
+        eventually(lambda: len(memory.waiting) == 7 and blocked.waiting == 2)
         daemon.call(memory.give_back, MIB)
         assert not one.result()
         gates.close()

@@ -13,6 +13,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 
 from cacheproxy._daemon.blocks import Block
 from cacheproxy._daemon.cache.index import CacheIndex, file_of
@@ -57,7 +58,8 @@ class BlockStore:
         self.is_verified_through(block, fd)
         if count > SMALL_BYTES:
             count = SMALL_BYTES - offset % CHUNK_BYTES
-        return await self._volume.read_part(file_of(block), offset, count, block.running_crcs)
+        read = partial(self._files.read_part, file_of(block), offset, count, block.running_crcs)
+        return await self._volume.read_by(read, count)
 
     async def may_send_file(self, block: Block, fd: int, count: int) -> bool:
         if self.is_verified_through(block, fd) and not block.was_granted:
@@ -84,19 +86,17 @@ class BlockStore:
 
     def is_verified_through(self, block: Block, fd: int) -> bool:
         """For a file that the daemon has open."""
-        if not (
-            self._is_recent(block)
-            and self._files.is_unchanged_in_memory(fd, file_of(block), block.verified_mtime_ns)
+        if self._is_recent(block) and self._files.is_unchanged_in_memory(
+            fd, file_of(block), block.verified_mtime_ns
         ):
-            mark_unverified(block)
-            return False
-        return True
+            return True
+        mark_unverified(block)
+        return False
 
     def is_resident(self, block: Block) -> bool:
-        if not self._files.is_resident(block.file_id, block.length):
+        if not (is_resident := self._files.is_resident(block.file_id, block.length)):
             mark_unverified(block)
-            return False
-        return True
+        return is_resident
 
     async def verify(self, block: Block, fd: int, *, for_parts: bool = False) -> None:
         """Checksum the whole file. Raises ``OSError`` and ``DamagedBlockError``."""
@@ -106,10 +106,8 @@ class BlockStore:
         age_s = abs(time.time_ns() - modified_ns) / 1e9
         if age_s < _TICK_S:
             await asyncio.sleep(_TICK_S - age_s)
-        if for_parts and not block.running_crcs:
-            block.running_crcs = await self._volume.verify(file_of(block), for_parts=True)
-        else:
-            await self._volume.verify(file_of(block))
+        check = partial(self._files.verify, file_of(block), for_parts and not block.running_crcs)
+        block.running_crcs = await self._volume.on_a_thread(check) or block.running_crcs
         if modified_ns % 10**9 or age_s >= _TICK_OF_WHOLE_SECONDS_S:
             block.verified_at, block.verified_mtime_ns = began_at, modified_ns
             if not self._has_warned and not self._files.is_in_memory(fd, block.length):

@@ -5,7 +5,6 @@ import errno
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from cacheproxy._daemon.blocks import NOT_DUE, Block, CachedObject, block_length
@@ -16,6 +15,7 @@ from cacheproxy._daemon.policy.plan import Expected, Job
 from cacheproxy._daemon.store.catalogue import Catalogue
 from cacheproxy._daemon.store.files import DamagedBlockError, StoredFile
 from cacheproxy._daemon.store.volume import Volume
+from cacheproxy._daemon.tasks import ends_within
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.urls import shown
 
@@ -196,8 +196,7 @@ class CacheIndex:
     ) -> StoredFile | None:
         """Write one block, which the caller must add or delete. None if that cannot be done."""
         if not self.admitting.is_set():
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.admitting.wait(), _ADMISSION_PATIENCE_S)
+            await ends_within(_ADMISSION_PATIENCE_S, self.admitting.wait())
         charge = self.space.charge(url, len(body))
         if self.volume.takes_writes and self.make_room(charge, priority or Priority()):
             return await self.volume.write(url, body)
@@ -215,7 +214,7 @@ class CacheIndex:
 
     def _hold(self, reservation: Reservation, size: int) -> None:
         reservation.held_bytes += size
-        self.space.reserve(size)
+        self.space.reserved_bytes += size
         if reservation.priority.job is not None:
             reservation.priority.job.lead_bytes += size
 

@@ -96,8 +96,10 @@ class Persistence:
     async def flush(self) -> bool:
         """Write what has changed so far. False if the catalogue fails."""
         async with self._flushing:
-            if (self._is_broken or not self.catalogue.is_open) and not await self._repair():
-                return False
+            if self._is_broken or not self.catalogue.is_open:
+                if not await self.call(self.catalogue.start_afresh):
+                    return False
+                self._is_broken, self._changed = False, dict.fromkeys(self._objects)
             changed, self._changed = self._changed, {}
             names = iter(changed)
             is_written = False
@@ -117,13 +119,6 @@ class Persistence:
         closed = asyncio.wrap_future(self._thread.submit(self.catalogue.close))
         await asyncio.wait([closed], timeout=_CLOSE_PATIENCE_S)
         self._thread.shutdown(wait=False)
-
-    async def _repair(self) -> bool:
-        if not await self.call(self.catalogue.start_afresh):
-            return False
-        self._is_broken = False
-        self._changed = dict.fromkeys(self._objects)
-        return True
 
     def _row(self, name: str) -> Row | None:
         cached = self._objects.get(name)

@@ -9,7 +9,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from typing import TypeVar
 
@@ -32,12 +32,11 @@ _RECENCY_CHUNK_BLOCKS = 512
 
 async def drop_vanished(cache: CacheIndex, urls: Iterable[str]) -> None:
     """Take out of the index those blocks of these objects whose files someone has deleted."""
-    for some in _blocks_in_turns(cache, urls):
-        try:
-            missing = await cache.volume.missing([block.file_id for block in some])
-        except OSError:
-            return  # A disk that fails tells nothing of its files, and their readers will cope.
-        _drop_missing(cache, some, missing)
+    # A disk that fails tells nothing of its files, and their readers will cope.
+    with suppress(OSError):
+        for some in _blocks_in_turns(cache, urls):
+            look = partial(cache.volume.files.missing, [block.file_id for block in some])
+            _drop_missing(cache, some, await cache.volume.on_a_thread(look))
 
 
 class Recovery:
@@ -69,28 +68,24 @@ class Recovery:
 
     async def look_up(self, urls: Iterable[str]) -> None:
         """Bring these objects into the index ahead of their turn."""
-        overtaken = self._persistence.overtaken
+        persistence, overtaken = self._persistence, self._persistence.overtaken
         if overtaken is None:
             return
-        wanted = [url for url in urls if url not in self._cache and url not in overtaken]
-        if wanted:
-            keys = [self._persistence.key_of(url) for url in wanted]
-            rows = None
+        if wanted := [url for url in urls if url not in self._cache and url not in overtaken]:
+            rows = map(self._catalogue.get, [persistence.key_of(url) for url in wanted])
             # On a disk that hangs, they pass for absent.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LOOK_UP_PATIENCE_S):
-                    rows = await self._persistence.call(
-                        lambda: list(map(self._catalogue.get, keys))
-                    )
-            for url, row in zip(wanted, rows or (), strict=False):
-                if self._persistence.overtaken is not None:
-                    self._restore(url, row)
-                    overtaken.add(url)
+                    found = await persistence.call(_take, rows, len(wanted))
+                if found is not None and persistence.overtaken is not None:
+                    for url, row in zip(wanted, found, strict=True):
+                        self._restore(url, row)
+                        overtaken.add(url)
 
     async def load_under(self, prefix: str) -> None:
         """Bring every object whose URL starts like this into the index ahead of its turn."""
         if self._persistence.overtaken is not None:
-            rows = self._catalogue.rows_under(self._persistence.key_of(prefix))
+            rows = self._catalogue.rows(self._persistence.key_of(prefix))
             if not await self._restore_all(rows):
                 await self.loaded.wait()
 

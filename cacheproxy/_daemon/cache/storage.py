@@ -3,8 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Self
 
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.cache.recovery import Recovery
@@ -15,10 +13,10 @@ from cacheproxy._daemon.policy.freshness import Freshness
 from cacheproxy._daemon.settings import ServiceSettings
 from cacheproxy._daemon.store.catalogue import Catalogue
 from cacheproxy._daemon.store.files import BlockFiles
-from cacheproxy._daemon.store.folder import DiskRoom, Folder
+from cacheproxy._daemon.store.folder import Folder
 from cacheproxy._daemon.store.space import SMALLEST_CAP_BYTES, Space
 from cacheproxy._daemon.store.volume import Volume
-from cacheproxy._daemon.tasks import Tasks
+from cacheproxy._daemon.tasks import Tasks, ends_within
 from cacheproxy._protocol.errors import StartupError
 from cacheproxy._protocol.urls import STORES
 
@@ -57,26 +55,15 @@ class Storage:
         self.cache = CacheIndex(volume, eviction, catalogue, self.endpoints, counters, clock)
         self.recovery = Recovery(self.cache, freshness, clock)
 
-    @classmethod
-    async def open(
-        cls,
-        settings: ServiceSettings,
-        freshness: Freshness,
-        counters: Counters,
-        clock: Callable[[], float],
-    ) -> Self:
-        storage = await asyncio.to_thread(cls, settings, freshness, counters, clock)
-        storage._tasks.keep_running(storage.cache.volume.run)
-        await storage.recovery.open()
-        storage._tasks.keep_running(storage.cache.persistence.run)
-        if storage.recovery.knows_usage:
-            await storage._admit()
-        return storage
+    async def open(self) -> None:
+        self._tasks.keep_running(self.cache.volume.run)
+        await self.recovery.open()
+        self._tasks.keep_running(self.cache.persistence.run)
+        await self._admit_if_ready()
 
     async def load(self) -> None:
         await self.recovery.load()
-        if not self.cache.admitting.is_set():
-            await self._admit()
+        await self._admit_if_ready()
         await self.keep_house()
 
     async def keep_house(self) -> None:
@@ -88,8 +75,7 @@ class Storage:
                 await asyncio.sleep(0)
 
     async def close(self) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._restore_folder(), _CLOSE_PATIENCE_S)
+        await ends_within(_CLOSE_PATIENCE_S, self._restore_folder())
         await self.recovery.save()
         await self._tasks.close()
         await self.cache.persistence.close()
@@ -116,8 +102,7 @@ class Storage:
             self.cache.persistence.rebuild()
             await self.cache.persistence.flush()
             await self.recovery.reconcile_again()
-            if self.recovery.knows_usage and not self.cache.admitting.is_set():
-                await self._admit()
+            await self._admit_if_ready()
 
     def _reopen_unless_intact(self) -> bool:
         if self.folder.is_intact() and not self.cache.persistence.catalogue.is_removed():
@@ -125,8 +110,8 @@ class Storage:
         self.folder.open()
         return True
 
-    async def _admit(self) -> None:
-        if self._is_locked_out:
+    async def _admit_if_ready(self) -> None:
+        if self.cache.admitting.is_set() or self._is_locked_out or not self.recovery.knows_usage:
             return
         self.cache.space.cap_bytes = self._cap_bytes(self.cache.space.used_bytes)
         await self._measure()
@@ -139,10 +124,7 @@ class Storage:
 
     async def _measure(self) -> None:
         try:
-            self.cache.space.note_disk(*await asyncio.to_thread(self._read_disk))
+            self.cache.space.note_disk(*await asyncio.to_thread(self.folder.measure))
         except OSError:
             # The disk need not rest for this: a folder that was removed is soon made again.
             self._counters.disk_errors += 1
-
-    def _read_disk(self) -> tuple[DiskRoom, int]:
-        return self.folder.room(), self.folder.bookkeeping_bytes()

@@ -27,7 +27,6 @@ from cacheproxy._daemon.origin.refusals import changed
 from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.origin.transfer import Transfer
 from cacheproxy._daemon.policy.eviction import Priority
-from cacheproxy._daemon.store.files import StoredFile
 from cacheproxy._daemon.tasks import Tasks, is_out_of_memory, shareable
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import (
@@ -104,8 +103,7 @@ class Fetcher:
 
     def take(self, cached: CachedObject | None, result: FillResult, priority: Priority) -> bool:
         """Take the first block of ``cached`` from a worker. True if that is all, and is cached."""
-        file = result.block if isinstance(result.block, StoredFile) else None
-        reservation = Reservation(priority, ahead=True)
+        file, reservation = result.file, Reservation(priority, ahead=True)
         if cached is not None and file is not None and cached.size <= BLOCK_BYTES:
             reservation.note_fetched(file.length)
             return self._cache.commit(cached, 0, file, priority.job, prefetched=True)
@@ -203,7 +201,7 @@ class Fetcher:
         longest_s = _MEMORY_SHARE_OF_DEADLINE * self.origins.settings.read_deadline_s
 
         def urgency() -> Urgency:
-            blocked_at = min(each.changed.blocked_at for each in together)
+            blocked_at = min(each.blocked_at for each in together)
             return Urgency(blocked_at, fill.prefetched and not fill.holders and blocked_at == inf)
 
         def gives_up() -> bool:
@@ -245,18 +243,17 @@ class Fetcher:
         ended: asyncio.Future[FillResult | None] = asyncio.get_running_loop().create_future()
 
         def on_end(result: FillResult | None) -> None:
-            file = result.block if result and isinstance(result.block, StoredFile) else None
             if not ended.cancelled():
-                fill.file = file
+                fill.file = result.file if result else None
                 ended.set_result(result)
-            elif file is not None:
-                self._cache.volume.delete(file)
+            elif result and result.file:
+                self._cache.volume.delete(result.file)
 
         order = FillOrder(fill.cached.url, fill.length, fill.index, fill.cached.info)
         self.workers.submit(client, order, on_end)
         patience_s = WORKERS_SHARE_OF_DEADLINE * client.settings.read_deadline_s
         try:
-            while not ended.done() and time.monotonic() - fill.changed.blocked_at < patience_s:
+            while not ended.done() and time.monotonic() - fill.blocked_at < patience_s:
                 await asyncio.wait([ended], timeout=patience_s / 8)
             return ended.result() if ended.done() else None
         finally:
@@ -271,8 +268,8 @@ class Fetcher:
         """Let readers have all of the block. Gives whether it may be cached."""
         cached, fill.has_arrived = fill.cached, True
         fill.reservation.note_fetched(fill.length)
-        if not isinstance(result.block, StoredFile):
-            fill.body = result.block
+        if result.file is None:
+            fill.body = result.body
         is_small = cached.size <= BLOCK_BYTES
         may_store = is_small or await self.verifier.accept(url, cached, fill.index, result.crcs)
         if fill.file is None:

@@ -17,28 +17,6 @@ class _NoMemoryError(CacheProxyError):
     code = "does_not_fit"
 
 
-class _Changes:
-    """Wakes those who wait for a fill, and knows since when a reader is among them."""
-
-    __slots__ = ("_readers", "blocked_at", "event")
-
-    def __init__(self) -> None:
-        self.event = asyncio.Event()
-        self.blocked_at = inf
-        self._readers = 0
-
-    async def wait(self) -> None:
-        if not self._readers:
-            self.blocked_at = time.monotonic()
-        self._readers += 1
-        try:
-            await self.event.wait()
-        finally:
-            self._readers -= 1
-            if not self._readers:
-                self.blocked_at = inf
-
-
 @dataclass(slots=True, eq=False)
 class Fill:
     cached: CachedObject
@@ -60,19 +38,33 @@ class Fill:
     # It ended unfilled, and its readers stream the block themselves.
     lacked_memory: bool = False
     error: CacheProxyError | None = None
-    changed: _Changes = field(default_factory=_Changes)
     holders: int = 0
     # The entry of a manifest that it has served already.
     read: Expected | None = None
+    # Since when a reader waits for it, on the monotonic clock.
+    blocked_at: float = inf
+    _blocked_readers: int = 0
+    _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def announce(self) -> None:
-        self.changed.event.set()
-        self.changed.event.clear()
+        self._changed.set()
+        self._changed.clear()
+
+    async def changed(self) -> None:
+        """For a reader, which is blocked meanwhile."""
+        self.blocked_at = min(self.blocked_at, time.monotonic())
+        self._blocked_readers += 1
+        try:
+            await self._changed.wait()
+        finally:
+            self._blocked_readers -= 1
+            if not self._blocked_readers:
+                self.blocked_at = inf
 
     async def ended(self) -> None:
         """For a prefetch, which fails if there was no memory for it."""
         while not self.has_ended:
-            await self.changed.event.wait()
+            await self._changed.wait()
         if self.lacked_memory:
             raise _NoMemoryError(
                 f"there is no memory for {self.length:,} bytes of {shown(self.cached.url)}, which "

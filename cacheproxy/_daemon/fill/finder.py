@@ -3,9 +3,9 @@
 A check of an object whose bytes are missing is the GET itself, so a miss costs one request.
 """
 
-import asyncio
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.client import OriginClient
 from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.origin.transfer import Transfer
-from cacheproxy._daemon.tasks import Tasks, shareable
+from cacheproxy._daemon.tasks import Tasks, ends_within, shareable
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import (
     AccessDeniedError,
@@ -110,7 +110,11 @@ class Finder:
                     await work
                 else:
                     self._tasks.spawn(work)
-            await (check.wait() if patience_s is None else _wait(check, text, patience_s))
+            if not (check.ended.is_set() or await ends_within(patience_s, check.ended.wait())):
+                raise OriginTimeoutError(
+                    f"the origin did not deliver {shown(text)} in time: try again, or raise "
+                    "--read-deadline"
+                )
             if check.cached is not None:
                 if check.wants_body:
                     fetch = "miss" if is_own else "waited"
@@ -174,10 +178,8 @@ class Finder:
 
     def _has_what_is_wanted(self, text: str, extent: Extent | None) -> bool:
         cached = self._cache.get(text)
-        if cached is None:
-            return False
-        if extent is None or extent.block >= block_count(cached.size):
-            return True
+        if cached is None or extent is None or extent.block >= block_count(cached.size):
+            return cached is not None
         return not self._fetcher.is_missing(cached, extent.block)
 
     async def _run(
@@ -240,20 +242,7 @@ class Finder:
             # The answer to a range has no checksum, which would cost a small object a second
             # request. If the object proves large, the answer is dropped after the wanted blocks.
             end = None if extent.at_once or extent.may_be_all else start + BLOCK_BYTES
-            try:
+            with suppress(RangeNotSatisfiableError):
                 transfer = await Transfer.begin(self._origins.client(url), url, start, end)
-            except RangeNotSatisfiableError:
-                pass
-            else:
                 return transfer.info, transfer
         return await self._origins.client(url).stat(url), None
-
-
-async def _wait(check: PendingCheck, text: str, patience_s: float) -> None:
-    try:
-        async with asyncio.timeout(patience_s):
-            await check.wait()
-    except TimeoutError:
-        raise OriginTimeoutError(
-            f"the origin did not deliver {shown(text)} in time: try again, or raise --read-deadline"
-        ) from None

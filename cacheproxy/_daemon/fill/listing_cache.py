@@ -10,12 +10,10 @@ _MOST_ENTRIES = 200_000
 class ListingCache:
     def __init__(self) -> None:
         self._pages: dict[ListQuery, ListPage] = {}
+        self.get = self._pages.get
         # So that a write finds its pages without a look at every other.
         self._by_prefix: SortedDict[str, set[ListQuery]] = SortedDict()
         self._entries = 0
-
-    def get(self, key: ListQuery) -> ListPage | None:
-        return self._pages.get(key)
 
     def keep(self, key: ListQuery, page: ListPage) -> None:
         if key in self._pages:

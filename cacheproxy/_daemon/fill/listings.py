@@ -77,9 +77,6 @@ class _BulkListing:
     askers: int = 0
     moved: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def is_coming_to(self, url: AllowedUrl) -> bool:
-        return self.covers(url) and self.reached is not None and url.key > self.reached
-
     def covers(self, url: AllowedUrl) -> bool:
         return url[:2] == self.prefix[:2] and url.key.startswith(self.prefix.key)
 
@@ -103,7 +100,7 @@ class BulkRevalidation:
         listing.askers += 1
         with suppress(TimeoutError):
             async with asyncio.timeout(listing.began_at + _BULK_PATIENCE_S - time.monotonic()):
-                while listing.is_coming_to(url):
+                while listing.reached is not None and url.key > listing.reached:
                     await listing.moved.wait()
 
     def _consider(self, url: AllowedUrl) -> _BulkListing | None:

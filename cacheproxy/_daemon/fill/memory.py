@@ -32,12 +32,8 @@ class MemoryBudget:
         self._ceiling_bytes = limit_bytes
         self._regrowth: asyncio.TimerHandle | None = None
         # In order of arrival: each one's size, and its priority, which changes as readers come.
-        self._waiting: dict[asyncio.Future[None], tuple[int, Callable[[], Urgency]]] = {}
+        self.waiting: dict[asyncio.Future[None], tuple[int, Callable[[], Urgency]]] = {}
         self._takers: dict[Callable[[], bool], None] = {}
-
-    @property
-    def waiting(self) -> int:
-        return len(self._waiting)
 
     def try_take(self, size: int, *, background: bool = False) -> bool:
         limit = min(self.background_bytes if background else self.limit_bytes, self._ceiling_bytes)
@@ -53,7 +49,7 @@ class MemoryBudget:
         if size > self.limit_bytes:
             return False
         granted = asyncio.get_running_loop().create_future()
-        self._waiting[granted] = (size, urgency)
+        self.waiting[granted] = (size, urgency)
         try:
             self._grant(granted, urgency())
             while not (granted.done() or gives_up()):
@@ -63,14 +59,14 @@ class MemoryBudget:
                 self.give_back(size)
             raise
         finally:
-            if self._waiting.pop(granted, None):
+            if self.waiting.pop(granted, None):
                 self.give_back(0)  # Memory may have been kept for it.
         return granted.done()
 
     def give_back(self, size: int) -> None:
         self.used_bytes -= size
-        if self._waiting:
-            queue = [(urgency(), granted) for granted, (_, urgency) in self._waiting.items()]
+        if self.waiting:
+            queue = [(urgency(), granted) for granted, (_, urgency) in self.waiting.items()]
             for urgency, granted in sorted(queue, key=itemgetter(0)):
                 if not self._grant(granted, urgency) and urgency.blocked_at < inf:
                     return  # Or smaller blocks would take each bit as it comes back.
@@ -104,10 +100,10 @@ class MemoryBudget:
         self.give_back(0)
 
     def _grant(self, granted: asyncio.Future[None], urgency: Urgency) -> bool:
-        size, _ = self._waiting[granted]
+        size, _ = self.waiting[granted]
         # What is larger than the background's share would never get its turn.
         background = urgency.is_background and size <= self.background_bytes
         if self.try_take(size, background=background):
-            del self._waiting[granted]
+            del self.waiting[granted]
             granted.set_result(None)
         return granted.done()

@@ -4,7 +4,7 @@ from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import CachedObject, block_length
 from cacheproxy._daemon.fill.checksums import Digest
 from cacheproxy._daemon.fill.fetcher import Fetcher
-from cacheproxy._daemon.fill.pipeline import digest_for, fullest, open_pinned, verify_small
+from cacheproxy._daemon.fill.pipeline import digest_for, fullest, verify_small
 from cacheproxy._daemon.origin.transfer import Transfer
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import CacheProxyError
@@ -40,7 +40,7 @@ class Passthrough:
     async def _open(self) -> Transfer:
         start, end, known = self._position, self._wanted.stop, self._cached.info
         client = self._fetcher.origins.client(self._url)
-        transfer = await open_pinned(client, self._url, known, start, end)
+        transfer = await Transfer.begin(client, self._url, start, end, known)
         transfer.info = fullest(transfer.info, known)
         if end - start == block_length(known.size, self._index):
             self._digest = digest_for(transfer.info)

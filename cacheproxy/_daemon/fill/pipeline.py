@@ -6,6 +6,7 @@ before it finds room for them, and checks a large object as a whole.
 
 import asyncio
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from cacheproxy._daemon.access import AllowedUrl
@@ -30,26 +31,9 @@ class FillResult(NamedTuple):
     info: ObjectInfo
     # Of the block, by algorithm.
     crcs: dict[str, int]
-    # A worker sends no bytes that it has written.
-    block: bytes | bytearray | StoredFile
-
-
-async def open_pinned(
-    client: OriginClient,
-    url: AllowedUrl,
-    known: ObjectInfo,
-    start: int,
-    end: int,
-    after: Failures | None = None,
-) -> Transfer:
-    """Ask for bytes of this very version. The caller closes the result."""
-    # Without a range, the answer carries the object's checksum.
-    last = None if (start, end) == (0, known.size) else end
-    transfer = await Transfer.begin(client, url, start, last, known.version, after)
-    if transfer.info.size != known.size:
-        transfer.close()
-        raise changed(url)
-    return transfer
+    body: bytes | bytearray
+    # What a worker has written. It then sends no body.
+    file: StoredFile | None = None
 
 
 async def open_block(
@@ -61,28 +45,23 @@ async def open_block(
 ) -> Transfer:
     start = index * BLOCK_BYTES
     end = start + block_length(known.size, index)
-    return await open_pinned(client, url, known, start, end, after)
+    return await Transfer.begin(client, url, start, end, known, after)
 
 
 async def run_fill(
     transfer: Transfer, known: ObjectInfo, index: int, on_bytes: OnBytes | None = None
 ) -> FillResult:
     """Take a block from ``transfer``, which stands at its start and stays open."""
-    # Nothing of a small object is served before it is verified, so it can start again.
-    retries = _CORRUPT_RETRIES if known.size <= BLOCK_BYTES else 0
-    again = None
-    while True:
-        try:
-            return await _receive(again or transfer, known, index, on_bytes)
-        except IntegrityError:
-            if not retries:
-                raise
-        finally:
-            if again is not None:
-                again.close()
-        retries -= 1
-        transfer.client.counters.retries += 1
-        again = await open_block(transfer.client, transfer.url, known, index)
+    with ExitStack() as retries:
+        # Nothing of a small object is served before it is verified, so it can start again.
+        for _ in range(_CORRUPT_RETRIES if known.size <= BLOCK_BYTES else 0):
+            with suppress(IntegrityError):
+                return await _receive(transfer, known, index, on_bytes)
+            retries.close()
+            transfer.client.counters.retries += 1
+            transfer = await open_block(transfer.client, transfer.url, known, index)
+            retries.callback(transfer.close)
+        return await _receive(transfer, known, index, on_bytes)
 
 
 def digest_for(info: ObjectInfo) -> Digest:

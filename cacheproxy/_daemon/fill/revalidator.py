@@ -6,7 +6,8 @@ that disagrees with them is not believed.
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -25,38 +26,24 @@ _SAME_TIME_S = 1.0
 DOUBT_S = 15 * 60.0
 
 
+@dataclass(slots=True, eq=False)
 class PendingCheck:
     """A request about a key's current version, shared by all who wait for the answer."""
 
-    __slots__ = ("_answered", "asked_at", "cached", "conflicts", "error", "is_over", "wants_body")
-
-    def __init__(self, asked_at: float, *, wants_body: bool) -> None:
-        self.asked_at = asked_at
-        self.wants_body = wants_body
-        self.conflicts: set[str] = set()
-        self.is_over = False
-        # With neither of these it was given up, and whoever waited asks again.
-        self.cached: CachedObject | None = None
-        self.error: BaseException | None = None
-        # Most often nobody waits.
-        self._answered: asyncio.Event | None = None
-
-    def announce(self) -> None:
-        self.is_over = True
-        if self._answered is not None:
-            self._answered.set()
-
-    async def wait(self) -> None:
-        if not self.is_over:
-            self._answered = self._answered or asyncio.Event()
-            await self._answered.wait()
+    asked_at: float
+    wants_body: bool
+    conflicts: set[str] = field(default_factory=set)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    # With neither of these it was given up, and whoever waited asks again.
+    cached: CachedObject | None = None
+    error: BaseException | None = None
 
 
 class Revalidator:
     def __init__(self, cache: CacheIndex, freshness: Freshness, counters: Counters) -> None:
-        self._pending: dict[str, list[PendingCheck]] = {}
+        self.pending: dict[str, list[PendingCheck]] = {}
         # By URL, until when a write with no known outcome may still land.
-        self._in_doubt: dict[str, float] = {}
+        self.in_doubt: dict[str, float] = {}
         # Told of each cached version that proves replaced or deleted.
         self.on_change: Callable[[CachedObject], None] = lambda cached: None
         self._cache = cache
@@ -66,25 +53,17 @@ class Revalidator:
     def lookup(self, url: str, now: float, job_began_at: float | None) -> CachedObject | None:
         """The cached version, if it may be served as it is. Every hit is decided here."""
         cached = self._cache.get(url)
-        if cached is None or not is_fresh(cached, now, job_began_at) or url in self._in_doubt:
+        if cached is None or not is_fresh(cached, now, job_began_at) or url in self.in_doubt:
             return None
         return cached
 
-    @property
-    def pending(self) -> Mapping[str, Sequence[PendingCheck]]:
-        return self._pending
-
-    @property
-    def in_doubt(self) -> Collection[str]:
-        return self._in_doubt
-
     def begin(self, url: str, asked_at: float, *, wants_body: bool) -> PendingCheck:
         check = PendingCheck(asked_at, wants_body=wants_body)
-        self._pending.setdefault(url, []).append(check)
+        self.pending.setdefault(url, []).append(check)
         return check
 
     def to_share(self, url: str, not_before: float, *, may_be_older: bool) -> PendingCheck | None:
-        for check in reversed(self._pending.get(url, ())):
+        for check in reversed(self.pending.get(url, ())):
             # An older GET still brings the bytes, which a cheaper check can then confirm.
             is_of_use = check.asked_at >= not_before or (may_be_older and check.wants_body)
             # A GET that is contradicted asks again, which is cheaper than a second one now.
@@ -95,12 +74,12 @@ class Revalidator:
 
     def conclude(self, url: str, check: PendingCheck, info: ObjectInfo | None) -> None:
         """End a check, and believe its answer if it has one that nothing contradicts."""
-        checks = self._pending.get(url, [])
+        checks = self.pending.get(url, [])
         if check in checks:
             checks.remove(check)
             if not checks:
-                del self._pending[url]
-        check.announce()
+                del self.pending[url]
+        check.ended.set()
         if info is not None and check.conflicts <= {info.version}:
             check.cached = self.observe(url, info, check.asked_at)
 
@@ -109,7 +88,7 @@ class Revalidator:
         self.note_conflict(url, info.version)
         cached = self._cache.get(url)
         if cached is not None:
-            if _is_same(cached.info, info):
+            if cached.size == info.size and cached.info.version == info.version:
                 self.enrich(cached, info)
                 self._confirm(cached, info, asked_at)
                 return cached
@@ -193,15 +172,15 @@ class Revalidator:
             self.distrust(cached)
 
     def note_unanswered_write(self, url: str, now: float) -> None:
-        self._in_doubt[url] = now + DOUBT_S
+        self.in_doubt[url] = now + DOUBT_S
 
     def end_doubts(self, now: float) -> None:
-        for url in [url for url, until in self._in_doubt.items() if until <= now]:
-            del self._in_doubt[url]
+        for url in [url for url, until in self.in_doubt.items() if until <= now]:
+            del self.in_doubt[url]
             self.doubt(url)
 
     def note_conflict(self, url: str, version: str) -> None:
-        for check in self._pending.get(url, ()):
+        for check in self.pending.get(url, ()):
             check.conflicts.add(version)
 
     def _confirm(self, cached: CachedObject, info: ObjectInfo, asked_at: float) -> None:
@@ -212,7 +191,3 @@ class Revalidator:
             # Other rechecks are not worth a write: at worst a restart repeats them.
             if was_doubted:
                 self._cache.save(cached)
-
-
-def _is_same(one: ObjectInfo, other: ObjectInfo) -> bool:
-    return one.version == other.version and one.size == other.size

@@ -7,13 +7,14 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, TypeVar
+from operator import methodcaller
+from typing import TypeVar
 
 from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.counters import OriginCounters
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.base import Origin
-from cacheproxy._daemon.origin.hedges import NoAnswerError, Race
+from cacheproxy._daemon.origin.hedges import Race
 from cacheproxy._daemon.origin.pool import KEEP_ALIVE_S
 from cacheproxy._daemon.policy.ramp import Ramp
 from cacheproxy._daemon.policy.timing import Concurrency, Hedging, backoff_s
@@ -27,13 +28,7 @@ from cacheproxy._protocol.errors import (
 )
 from cacheproxy._protocol.urls import shown
 
-
-class _Closable(Protocol):
-    def close(self) -> None: ...
-
-
 T = TypeVar("T")
-Open = TypeVar("Open", bound=_Closable)
 Call = Callable[[Origin], Awaitable[T]]
 
 # For a bucket that has never answered, or is known to be down. Others get the whole deadline.
@@ -51,36 +46,24 @@ class Failures:
     cause: OriginUnavailableError | None = None
     count: int = 0
 
-    def note(self, error: OriginUnavailableError) -> OriginUnavailableError:
-        """Returns the cause. An attempt that the deadline cut short would only hide it."""
-        self.count += 1
-        is_late = time.monotonic() + _TIMER_SLACK_S >= self.give_up_at
-        if self.cause is None or not (is_late and isinstance(error, OriginTimeoutError)):
-            self.cause = error
-        return self.cause
 
-
-@dataclass(slots=True)
-class Shared:
-    """What the buckets of one store share."""
-
-    origin: Origin
-    counters: OriginCounters
-    settings: ServiceSettings
-    tasks: Tasks
-    # For the requests of all stores together.
-    slots: asyncio.Semaphore
-    on_new_limit: Callable[[], None]
-
-
+@dataclass(eq=False)
 class OriginClient:
     """One bucket's limits and health, which its trouble changes for no other."""
 
-    def __init__(self, shared: Shared, most_requests: int, most_prefetches: int) -> None:
-        self.settings = shared.settings
-        self.counters = shared.counters
-        # Of prefetches.
-        self.concurrency = Concurrency(most_prefetches)
+    _origin: Origin
+    settings: ServiceSettings
+    # Of the whole store.
+    counters: OriginCounters
+    # Of prefetches.
+    concurrency: Concurrency
+    _slots: asyncio.Semaphore
+    # For the requests of all stores together.
+    _shared_slots: asyncio.Semaphore
+    _tasks: Tasks
+    _on_new_limit: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self.ramp = Ramp(KEEP_ALIVE_S)
         # By operation: get, stat, list.
         self.hedging: defaultdict[str, Hedging] = defaultdict(Hedging)
@@ -88,22 +71,38 @@ class OriginClient:
         self.is_down = False
         # When the latest request began that succeeded, on the monotonic clock.
         self.served_at = 0.0
-        self._shared = shared
-        self._slots = asyncio.Semaphore(most_requests)
 
     async def stat(self, url: AllowedUrl) -> ObjectInfo:
         return await self.ask(url, "stat", lambda origin: origin.stat(url))
 
-    async def ask(self, url: AllowedUrl, op: str, call: Call[T]) -> T:
-        """Make a call that is safe to repeat."""
-        return await self._persist(url, op, call, None, self.no_failures())
+    async def ask(
+        self, url: AllowedUrl, op: str, call: Call[T], after: Failures | None = None
+    ) -> T:
+        """Make a call that is safe to repeat. One that resumes a body keeps that body's deadline.
 
-    async def download(
-        self, url: AllowedUrl, call: Call[Open], after: Failures | None = None
-    ) -> Open:
-        """The caller closes the result. One that resumes a body keeps that body's deadline."""
+        The answer to a ``get`` is open, and the caller closes it.
+        """
         failures = self.no_failures() if after is None else Failures(after.give_up_at, after.cause)
-        return await self._persist(url, "get", call, _close, failures)
+        discard = methodcaller("close") if op == "get" else None
+        hedging, attempt = self.hedging[op], partial(self._attempt, url, op, call)
+        hedging.note_request()
+        while True:
+            left_s = failures.give_up_at - time.monotonic()
+            race: Race[T] = Race(attempt, discard, hedging, self.counters, self._tasks)
+            try:
+                return await race.run(min(self.settings.first_byte_timeout_s, left_s))
+            except OriginUnavailableError as error:
+                failure = error
+            except CacheProxyError:
+                self.is_down = False  # A refusal is an answer too.
+                raise
+            except TimeoutError:
+                self.counters.errors[OriginTimeoutError.code] += 1
+                failure = OriginTimeoutError(
+                    f"the origin did not answer for {shown(str(url))} in time: try again, or raise "
+                    "--first-byte-timeout and --read-deadline"
+                )
+            await self.pause_after(failure, failures)
 
     def no_failures(self, share: float = 1.0) -> Failures:
         """With this much of the deadline ahead."""
@@ -111,16 +110,20 @@ class OriginClient:
 
     async def pause_after(self, error: OriginUnavailableError, failures: Failures) -> None:
         """Wait until the next attempt, or raise the cause if there is to be none."""
-        cause = failures.note(error)
+        failures.count += 1
+        left_s = failures.give_up_at - time.monotonic()
+        # An attempt that the deadline cut short would only hide the cause.
+        is_cut_short = left_s <= _TIMER_SLACK_S and isinstance(error, OriginTimeoutError)
+        if failures.cause is None or not is_cut_short:
+            failures.cause = error
         # A lone failure is most often a kept connection that the origin had closed.
         is_lone = failures.count == 1 and type(error) is OriginUnavailableError
         pause_s = 0.0 if is_lone else backoff_s(failures.count, random.random())
         was_well = not self.is_down and any(each.typical_s for each in self.hedging.values())
         may_pass = was_well or isinstance(error, OriginThrottledError)
-        is_late = time.monotonic() + pause_s >= failures.give_up_at
-        if is_late or (failures.count >= _MOST_FAILURES and not may_pass):
+        if pause_s >= left_s or (failures.count >= _MOST_FAILURES and not may_pass):
             self.is_down = True
-            raise cause
+            raise failures.cause
         self.counters.retries += 1
         await asyncio.sleep(pause_s)
 
@@ -134,44 +137,16 @@ class OriginClient:
         limit = self.concurrency.limit
         self.concurrency.note_answer(throttled=throttled)
         if self.concurrency.limit != limit:
-            self._shared.on_new_limit()
-
-    async def _persist(
-        self,
-        url: AllowedUrl,
-        op: str,
-        call: Call[T],
-        discard: Callable[[T], None] | None,
-        failures: Failures,
-    ) -> T:
-        hedging, attempt = self.hedging[op], partial(self._attempt, url, op, call)
-        hedging.note_request()
-        while True:
-            left_s = failures.give_up_at - time.monotonic()
-            race = Race(attempt, discard, hedging, self.counters, self._shared.tasks)
-            try:
-                return await race.run(min(self.settings.first_byte_timeout_s, left_s))
-            except NoAnswerError:
-                self.counters.errors[OriginTimeoutError.code] += 1
-                failure: OriginUnavailableError = OriginTimeoutError(
-                    f"the origin did not answer for {shown(str(url))} in time: try again, or raise "
-                    "--first-byte-timeout and --read-deadline"
-                )
-            except OriginUnavailableError as error:
-                failure = error
-            except CacheProxyError:
-                self.is_down = False  # A refusal is an answer too.
-                raise
-            await self.pause_after(failure, failures)
+            self._on_new_limit()
 
     async def _attempt(self, url: AllowedUrl, op: str, call: Call[T]) -> T:
         counters = self.counters
-        async with self._slots, self._shared.slots:
+        async with self._slots, self._shared_slots:
             counters.requests[op] += 1
             counters.in_flight += 1
             began_at = time.monotonic()
             try:
-                answer = await call(self._shared.origin)
+                answer = await call(self._origin)
             except CacheProxyError as error:
                 counters.errors[error.code] += 1
                 if isinstance(error, OriginThrottledError):
@@ -184,7 +159,3 @@ class OriginClient:
         counters.latency.add(latency_s)
         self.note_success(op, latency_s)
         return answer
-
-
-def _close(download: _Closable) -> None:
-    download.close()

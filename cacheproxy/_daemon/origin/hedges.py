@@ -16,10 +16,6 @@ T = TypeVar("T")
 _MOST_RACERS = 3
 
 
-class NoAnswerError(Exception):
-    """Nobody finished in time."""
-
-
 @dataclass(eq=False)
 class Race(Generic[T]):
     _attempt: Callable[[], Coroutine[Any, Any, T]]
@@ -35,6 +31,7 @@ class Race(Generic[T]):
         self._is_over = False
 
     async def run(self, patience_s: float) -> T:
+        """Raises ``TimeoutError`` if nobody finishes in time."""
         self._began_at, self._patience_s = time.monotonic(), patience_s
         self._look_again(0.0)
         try:
@@ -45,7 +42,7 @@ class Race(Generic[T]):
                 raise
             winner, self._winner = self._winner, None
             if winner is None:
-                raise NoAnswerError from None
+                raise
         finally:
             self._is_over = True
             self._timer.cancel()

@@ -14,21 +14,21 @@ from cacheproxy._protocol.urls import ObjectUrl
 _URLS_A_TURN = 256
 
 
-class Keys(Protocol):
-    """What exists in one bucket."""
-
-    async def first(self, prefix: str) -> str | None:
-        """The lowest key that starts with ``prefix``."""
-
-    async def has_match(self, glob: Glob) -> bool: ...
-
-
 @dataclass(frozen=True, slots=True)
 class Pattern:
     """All under ``prefix``. With a glob, only its matches, and the prefix is their folder."""
 
     prefix: ObjectUrl
     glob: Glob | None = None
+
+
+class Keys(Protocol):
+    """What exists in one bucket."""
+
+    async def first(self, prefix: str) -> str | None:
+        """The lowest key that starts with ``prefix``."""
+
+    def matches(self, pattern: Pattern) -> AsyncGenerator[object]: ...
 
 
 async def read_pattern(url: ObjectUrl, keys: Keys) -> Pattern:
@@ -47,7 +47,8 @@ async def read_pattern(url: ObjectUrl, keys: Keys) -> Pattern:
     if first == url.key or await keys.first(f"{url.key}/") is not None:
         return Pattern(url)
     pattern = await _as_glob(url, folder)
-    return pattern if pattern.glob and await keys.has_match(pattern.glob) else Pattern(url)
+    async with aclosing(keys.matches(pattern)) as matches:
+        return pattern if await anext(matches, None) else Pattern(url)
 
 
 async def _as_glob(url: ObjectUrl, folder: str) -> Pattern:
@@ -72,9 +73,8 @@ class Listed:
         """``pattern`` is settled before the first."""
         if may_glob:
             self.pattern = await read_pattern(self._url, self)
-        glob = self.pattern.glob
-        members = glob and Members(glob)
-        async with aclosing(walk(self._list_page, self.pattern.prefix, glob=glob)) as batches:
+        members = self.pattern.glob and Members(self.pattern.glob)
+        async with aclosing(self.matches(self.pattern)) as batches:
             async for batch in batches:
                 if members:
                     members.note(listed.key for listed in batch)
@@ -88,9 +88,8 @@ class Listed:
             # The rights to list a/ and b/ do not cover the text {a,b}/.
             return None
 
-    async def has_match(self, glob: Glob) -> bool:
-        async with aclosing(walk(self._list_page, self._url, glob=glob)) as batches:
-            return await anext(batches, None) is not None
+    def matches(self, pattern: Pattern) -> Batches:
+        return walk(self._list_page, pattern.prefix, glob=pattern.glob)
 
 
 class Cached:
@@ -114,7 +113,3 @@ class Cached:
         async for url in self.matches(Pattern(self._bucket._replace(key=prefix))):
             lowest = min(lowest or url, url)
         return lowest and lowest.removeprefix(self._root)
-
-    async def has_match(self, glob: Glob) -> bool:
-        async with aclosing(self.matches(Pattern(self._bucket, glob))) as urls:
-            return await anext(urls, None) is not None

@@ -8,10 +8,11 @@ from functools import partial
 
 from cacheproxy._daemon.counters import Counters, OriginCounters
 from cacheproxy._daemon.origin.base import Origin
-from cacheproxy._daemon.origin.client import OriginClient, Shared
+from cacheproxy._daemon.origin.client import OriginClient
 from cacheproxy._daemon.origin.endpoints import gcs_endpoint, s3_endpoint
 from cacheproxy._daemon.origin.gcs.origin import GcsOrigin
 from cacheproxy._daemon.origin.s3.origin import S3Origin
+from cacheproxy._daemon.policy.timing import Concurrency
 from cacheproxy._daemon.settings import OriginSettings, ServiceSettings
 from cacheproxy._daemon.tasks import Tasks
 from cacheproxy._protocol.urls import ObjectUrl
@@ -42,10 +43,11 @@ class Origins:
                 self._clients.clear()
             origin, counters = self.by_store[url.store], self._counters.origins[url.store]
             on_new_limit = partial(self._show_lowest_limit, url.store)
-            shared = Shared(origin, counters, self.settings, self._tasks, self._slots, on_new_limit)
             most_prefetches = min(self.settings.prefetch_requests, self.most_prefetches)
-            client = OriginClient(shared, self._slots_a_bucket, most_prefetches)
-            self._clients[url[:2]] = client
+            limits = Concurrency(most_prefetches), asyncio.Semaphore(self._slots_a_bucket)
+            client = self._clients[url[:2]] = OriginClient(
+                origin, self.settings, counters, *limits, self._slots, self._tasks, on_new_limit
+            )
             counters.concurrency_limit = counters.concurrency_limit or most_prefetches
         return client
 

@@ -5,6 +5,7 @@ import time
 from typing import Self
 
 from cacheproxy._daemon.access import AllowedUrl
+from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.base import Download
 from cacheproxy._daemon.origin.client import Failures, OriginClient
 from cacheproxy._daemon.origin.refusals import changed
@@ -13,22 +14,21 @@ from cacheproxy._protocol.errors import (
     OriginUnavailableError,
     RangeNotSatisfiableError,
 )
-from cacheproxy._protocol.urls import ObjectUrl, shown
+from cacheproxy._protocol.urls import shown
 
 # A silent body is asked for again this early if a hedge is to spare. It doubles each time.
 _FIRST_SILENCE_S = 2.0
 
 
 class Transfer:
-    def __init__(
-        self, client: OriginClient, url: AllowedUrl, download: Download, start: int, end: int | None
-    ) -> None:
-        self.info = download.info
+    info: ObjectInfo
+    _download: Download
+
+    def __init__(self, client: OriginClient, url: AllowedUrl, start: int, end: int | None) -> None:
         self.client = client
         self.url = url
-        self._download = download
         self._position = start
-        self._end = self.info.size if end is None else min(end, self.info.size)
+        self._end = end
         self._surplus = b""
         self._silence_s = _FIRST_SILENCE_S
 
@@ -39,12 +39,16 @@ class Transfer:
         url: AllowedUrl,
         start: int = 0,
         end: int | None = None,
-        version: str | None = None,
+        known: ObjectInfo | None = None,
         after: Failures | None = None,
     ) -> Self:
-        """The caller closes the result."""
-        download = await _ask(client, url, start, end, version, after)
-        return cls(client, url, download, start, end)
+        """Ask for bytes of the ``known`` version, or else the current. The caller closes it."""
+        # Without a range, the answer carries the object's checksum.
+        is_whole = known is not None and (start, end) == (0, known.size)
+        transfer = cls(client, url, start, None if is_whole else end)
+        info = transfer.info = await transfer._ask(known, after)
+        transfer._end = info.size if end is None else min(end, info.size)
+        return transfer
 
     async def read(self, most: int) -> bytes:
         """Between one and ``most`` bytes. The caller knows how many are left."""
@@ -63,11 +67,11 @@ class Transfer:
                 piece = await (self._download.read() if is_at_hand else self._progress(failures))
             # aiohttp raises the last after its connection has died for lack of memory.
             except (OriginUnavailableError, MemoryError, RuntimeError) as cause:
-                error = cause if isinstance(cause, OriginUnavailableError) else _lost(self.url)
+                error = cause if isinstance(cause, OriginUnavailableError) else self._lost()
                 self.client.counters.errors[error.code] += 1
                 self._download.close()
                 await self.client.pause_after(error, failures)
-                await self._resume(failures)
+                await self._ask(self.info, failures)
             else:
                 if not piece:
                     raise changed(self.url)
@@ -95,35 +99,25 @@ class Transfer:
             "--progress-timeout and --read-deadline"
         )
 
-    async def _resume(self, failures: Failures) -> None:
-        self._download = await _ask(
-            self.client, self.url, self._position, self._end, self.info.version, failures
+    async def _ask(self, known: ObjectInfo | None, after: Failures | None) -> ObjectInfo:
+        url, start, end = self.url, self._position, self._end
+        version = None if known is None else known.version
+        try:
+            self._download = await self.client.ask(
+                url, "get", lambda origin: origin.get(url, start, end, version), after
+            )
+        except RangeNotSatisfiableError:
+            if known is None:
+                raise
+            # The pinned version had those bytes.
+            raise changed(url) from None
+        if known is not None and self._download.info.size != known.size:
+            self.close()
+            raise changed(url)
+        return self._download.info
+
+    def _lost(self) -> OriginUnavailableError:
+        return OriginUnavailableError(
+            f"the daemon lost its connection for {shown(str(self.url))}, most likely for lack of "
+            "memory: try again"
         )
-        if self._download.info.size != self.info.size:
-            raise changed(self.url)
-
-
-def _lost(url: ObjectUrl) -> OriginUnavailableError:
-    return OriginUnavailableError(
-        f"the daemon lost its connection for {shown(str(url))}, most likely for lack of memory: "
-        "try again"
-    )
-
-
-async def _ask(
-    client: OriginClient,
-    url: AllowedUrl,
-    start: int,
-    end: int | None,
-    version: str | None,
-    after: Failures | None,
-) -> Download:
-    try:
-        return await client.download(
-            url, lambda origin: origin.get(url, start, end, version), after
-        )
-    except RangeNotSatisfiableError:
-        if version is None:
-            raise
-        # The pinned version had those bytes.
-        raise changed(url) from None

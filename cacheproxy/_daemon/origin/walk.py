@@ -47,8 +47,9 @@ async def walk(list_page: PageSource, prefix: ObjectUrl, *, glob: Glob | None) -
         batches = _PrefixWalk(bucket, prefix.key, MAX_LISTINGS).batches()
     async with aclosing(batches):
         async for batch in batches:
-            if batch:
-                yield batch
+            wanted = batch if glob is None else [each for each in batch if glob.matches(each.key)]
+            if wanted:
+                yield wanted
 
 
 async def first_key(list_page: PageSource, prefix: ObjectUrl) -> str | None:
@@ -234,7 +235,7 @@ class _GlobWalk:
     glob: Glob
 
     async def under(self, folder: str, depth: int, width: int) -> Batches:
-        """The matches in a folder that matches the first ``depth`` names."""
+        """What may match in a folder that matches the first ``depth`` names."""
         name, last_depth = self.glob.names[depth], len(self.glob.names) - 1
         while depth < last_depth and name and name.literals and len(name.literals) == 1:
             folder, depth = f"{folder}{name.literals[0]}/", depth + 1
@@ -253,11 +254,7 @@ class _GlobWalk:
         for source in sources:
             async with aclosing(source):
                 async for batch in source:
-                    is_unchecked = name is None or depth == last_depth
-                    yield self._matching(batch) if is_unchecked else batch
-
-    def _matching(self, objects: list[ListedObject]) -> list[ListedObject]:
-        return [listed for listed in objects if self.glob.matches(listed.key)]
+                    yield batch
 
     async def _objects(self, prefix: str) -> Batches:
         async with aclosing(self.bucket.pages(prefix, "/")) as pages:
@@ -274,7 +271,7 @@ class _GlobWalk:
                 while folders:
                     if len(folders) > _TINY_FOLDERS_PER_PAGE:
                         objects, covered = await self._sample(parent + head, folders)
-                        yield self._matching(objects)
+                        yield objects
                         del folders[:covered]
                         if covered >= _TINY_FOLDERS_PER_PAGE:
                             continue

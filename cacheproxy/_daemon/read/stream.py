@@ -176,7 +176,7 @@ class Read(Progress, AbstractContextManager["Read", None]):
         if fill.available <= offset and not fill.has_ended:
             with self._sources.accounting.waiting(self._purpose), self._catching_up():
                 while fill.available <= offset and not fill.has_ended:
-                    await fill.changed.wait()
+                    await fill.changed()
         if fill.error is not None:
             raise shareable(fill.error)
         if fill.body is not None and fill.available > offset:

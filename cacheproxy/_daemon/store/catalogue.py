@@ -123,20 +123,19 @@ class Catalogue:
     def get(self, key: bytes) -> Row | None:
         return self._get(key, _decode_row)
 
-    def rows(self) -> Iterator[tuple[bytes, Row | None]]:
-        """Every row, the newest first. None stands for a damaged one."""
-        yield from self._rows_of(reversed(self._cache))
-
-    def rows_under(self, prefix: bytes) -> Iterator[tuple[bytes, Row | None]]:
-        """The same for the keys that start with ``prefix``, and for one in every few others.
+    def rows(self, prefix: bytes = b"") -> Iterator[tuple[bytes, Row | None]]:
+        """The rows under ``prefix``, the newest first. None stands for a damaged one.
 
         diskcache cannot seek, and ``iterkeys`` takes quadratic time. So this looks at every key,
-        and the other rows keep each step short even if no key matches.
+        and gives one in every few other rows too, which keeps each step short if no key matches.
         """
-        keys = enumerate(reversed(self._cache), 1)
-        yield from self._rows_of(
-            key for at, key in keys if key.startswith(prefix) or not at % _KEYS_A_STEP
-        )
+        every = enumerate(reversed(self._cache), 1)
+        keys = (key for at, key in every if key.startswith(prefix) or not at % _KEYS_A_STEP)
+        while page := list(islice(keys, _ROWS_A_QUERY)):
+            # Outside a transaction, each `get` would lock and unlock the file.
+            with self._cache.transact():
+                rows = [(key, self.get(key)) for key in page if key and not key.startswith(b"!")]
+            yield from rows
 
     def write(self, rows: Iterable[tuple[bytes, Row | None]]) -> bool:
         """Store rows, or with None delete them, in one transaction."""
@@ -149,48 +148,35 @@ class Catalogue:
         return True
 
     def take_summary(self) -> Summary | None:
-        summary = self._get(_SUMMARY_KEY, msgpack.Decoder(Summary))
-        self._cache.delete(_SUMMARY_KEY)
-        return summary
+        return self._take(_SUMMARY_KEY, Summary)
 
     def put_summary(self, summary: Summary) -> None:
         self._set(_SUMMARY_KEY, summary)
 
     def take_recency(self, chunk: int) -> list[tuple[str, int]]:
         """URLs and block indexes, the least recently used first."""
-        blocks = self._get(_RECENCY_KEY % chunk, msgpack.Decoder(list[tuple[str, int]]))
-        self._cache.delete(_RECENCY_KEY % chunk)
-        return blocks or []
+        return self._take(_RECENCY_KEY % chunk, list[tuple[str, int]]) or []
 
     def put_recency(self, chunk: int, blocks: list[tuple[str, int]]) -> None:
         self._set(_RECENCY_KEY % chunk, blocks)
 
-    def _rows_of(self, keys: Iterator[bytes]) -> Iterator[tuple[bytes, Row | None]]:
-        while page := list(islice(keys, _ROWS_A_QUERY)):
-            # Outside a transaction, each `get` would lock and unlock the file.
-            with self._cache.transact():
-                rows = [(key, self.get(key)) for key in page if key and not key.startswith(b"!")]
-            yield from rows
-
     def _set(self, key: bytes, value: object) -> None:
-        self._cache.set(key, _sealed(key, value))
+        payload = _encode(value)
+        self._cache.set(key, _seal(key, payload) + payload)
 
     def _get(self, key: bytes, decoder: "msgpack.Decoder[T]") -> T | None:
-        return _unsealed(key, self._cache.get(key), decoder)
+        sealed = self._cache.get(key)
+        if not isinstance(sealed, bytes) or sealed[:4] != _seal(key, sealed[4:]):
+            return None
+        try:
+            return decoder.decode(sealed[4:])
+        except DecodeError:
+            return None
 
-
-def _unsealed(key: bytes, sealed: object, decoder: "msgpack.Decoder[T]") -> T | None:
-    if not isinstance(sealed, bytes) or sealed[:4] != _seal(key, sealed[4:]):
-        return None
-    try:
-        return decoder.decode(sealed[4:])
-    except DecodeError:
-        return None
-
-
-def _sealed(key: bytes, value: object) -> bytes:
-    payload = _encode(value)
-    return _seal(key, payload) + payload
+    def _take(self, key: bytes, kind: type[T]) -> T | None:
+        value = self._get(key, msgpack.Decoder(kind))
+        self._cache.delete(key)
+        return value
 
 
 def _seal(key: bytes, payload: bytes) -> bytes:

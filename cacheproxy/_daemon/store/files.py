@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from awscrt.checksums import crc32c
 
-from cacheproxy._daemon.store.nowait import READ_FLAGS, open_nowait, read_nowait
+from cacheproxy._daemon.store.nowait import READ_FLAGS, Buffers, open_nowait, read_nowait
 from cacheproxy._daemon.store.page_cache import is_resident
 from cacheproxy._daemon.store.scratch import Scratch
 from cacheproxy._protocol import blockfile
@@ -103,11 +103,7 @@ class BlockFiles:
     def read_small(self, file_id: int, url: str, length: int) -> memoryview:
         """The same if it is in memory, for the event loop's thread alone."""
         whole = self._scratch.lend(HEADER_BYTES + length)
-        fd = self.open(file_id, wait=False)
-        try:
-            read_nowait(fd, [whole], 0)
-        finally:
-            os.close(fd)
+        self._read(file_id, [whole], 0, wait=False)
         body = whole[HEADER_BYTES:]
         if whole[:HEADER_BYTES] != blockfile.header(file_id, url, length, crc32c(body)):
             raise DamagedBlockError
@@ -127,7 +123,7 @@ class BlockFiles:
         running_crcs = array("I", [0])
         for start in range(0, file.length if for_parts else 0, CHUNK_BYTES):
             running_crcs.append(crc32c(body[start : start + CHUNK_BYTES], running_crcs[-1]))
-        return running_crcs
+        return running_crcs if for_parts else ()
 
     def is_resident(self, file_id: int, length: int) -> bool:
         """Whether the whole file is in the page cache."""
@@ -206,8 +202,8 @@ class BlockFiles:
             return list(range(SHARDS))
         return [shard for shard in range(SHARDS) if f"{shard:02x}" in names]
 
-    def _read(self, file_id: int, buffers: list[bytearray], offset: int, wait: bool) -> None:
-        fd = self.open(file_id, wait=wait)
+    def _read(self, file_id: int, buffers: Buffers, offset: int, wait: bool) -> None:
+        fd = self.open(file_id, wait=True) if wait else open_nowait(self._path(file_id))
         try:
             if not wait:
                 read_nowait(fd, buffers, offset)

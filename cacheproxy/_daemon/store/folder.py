@@ -70,10 +70,10 @@ class Folder:
             free_inodes=disk.f_favail if disk.f_files else None,
         )
 
-    def bookkeeping_bytes(self) -> int:
-        """What the catalogue's main file and the subfolders take."""
+    def measure(self) -> tuple[DiskRoom, int]:
+        """The room, and the bytes that the catalogue's main file and the subfolders take."""
         paths = [self.catalogue / "cache.db", *self.blocks.glob("??")]
-        return sum(path.stat().st_blocks * 512 for path in paths if path.exists())
+        return self.room(), sum(path.stat().st_blocks * 512 for path in paths if path.exists())
 
     def device(self) -> str:
         """The device and file system, for people to read."""

@@ -13,6 +13,8 @@ from collections.abc import Sequence
 
 from cacheproxy._daemon.store.page_cache import is_resident
 
+Buffers = Sequence[bytearray | memoryview]
+
 _OPENAT2 = ctypes.c_long(437)  # the same on every architecture
 _AT_FDCWD = ctypes.c_long(-100)
 _RESOLVE_CACHED = 0x20
@@ -50,7 +52,7 @@ def open_nowait(path: str) -> int:
     return fd
 
 
-def read_nowait(fd: int, buffers: Sequence[bytearray | memoryview], offset: int) -> None:
+def read_nowait(fd: int, buffers: Buffers, offset: int) -> None:
     """Fill ``buffers`` whole. A short file looks like one that is partly in memory."""
     length = sum(map(len, buffers))
     try:

@@ -7,12 +7,14 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 from msgspec import msgpack
 
 from cacheproxy._daemon.model import Entry
 from cacheproxy._daemon.store.space import Space
+
+T = TypeVar("T")
 
 _RESIDENT_BYTES = 8 * 2**20
 _DECODED_PAGES = 16
@@ -27,7 +29,7 @@ class Pages:
         self._make_room = make_room
         self._total = 0
         self._starts: list[int] = []
-        # A page's bytes, or its offset and length in the file.
+        # A page's bytes, or its length and offset in the file.
         self._pages: list[bytes | tuple[int, int]] = []
         self._decoded: dict[int, list[Entry]] = {}
         self._resident_bytes = 0
@@ -61,7 +63,7 @@ class Pages:
         number = bisect_right(self._starts, position) - 1
         start, page = self._starts[number], self._pages[number]
         if not isinstance(page, bytes) and self._file is not None:
-            packed = await asyncio.to_thread(_read_at, self._file, *page)
+            packed = await asyncio.to_thread(_on_a_duplicate, os.pread, self._file, *page)
             try:
                 self._unpack(start, packed)
             except zlib.error as error:
@@ -96,12 +98,14 @@ class Pages:
         try:
             if self._file is None:
                 self._file = await asyncio.to_thread(_nameless_file, self._folder)
-            written = await asyncio.to_thread(_write_at, self._file, offset, packed)
+            written = await asyncio.to_thread(
+                _on_a_duplicate, os.pwrite, self._file, packed, offset
+            )
         except OSError:
             return None
         finally:
             self._is_appending = False
-        return (offset, written) if written == len(packed) else None
+        return (written, offset) if written == len(packed) else None
 
     def _drop_file(self) -> None:
         self._space.count(-self._file_bytes)
@@ -115,19 +119,11 @@ def _nameless_file(folder: Path) -> IO[bytes]:
     return tempfile.TemporaryFile(dir=folder)
 
 
-# A thread works on a duplicate, so a close meanwhile cannot hand its number to another file.
-def _read_at(file: IO[bytes], offset: int, length: int) -> bytes:
-    with _duplicate(file) as own:
-        return os.pread(own.fileno(), length, offset)
-
-
-def _write_at(file: IO[bytes], offset: int, packed: bytes) -> int:
-    with _duplicate(file) as own:
-        return os.pwrite(own.fileno(), packed, offset)
-
-
-def _duplicate(file: IO[bytes]) -> IO[bytes]:
+def _on_a_duplicate(call: Callable[..., T], file: IO[bytes], *arguments: object) -> T:
+    """For a thread, so that a close meanwhile cannot hand the number to another file."""
     try:
-        return open(os.dup(file.fileno()), "r+b", buffering=0)
+        fd = os.dup(file.fileno())
     except ValueError:
         raise OSError("the manifest is closed") from None
+    with open(fd, "r+b", buffering=0):
+        return call(fd, *arguments)

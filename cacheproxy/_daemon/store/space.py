@@ -29,7 +29,6 @@ class Space:
         default_floor = min(2**30, room.total_bytes // 50)
         self._min_free_bytes = default_floor if min_free_bytes is None else min_free_bytes
         self._file_bytes = 0
-        self._unforeseen_bytes = 0
         self.limit_bytes = cap_bytes - self._fixed_bytes
         self._limit_files = most_files
 
@@ -62,15 +61,11 @@ class Space:
         """Bytes that are no indexed block's: a manifest's pages, or rows yet to be loaded."""
         self.used_bytes += size
 
-    def reserve(self, size: int) -> None:
-        """A negative size releases."""
-        self.reserved_bytes += size
-
     def note_disk(self, room: DiskRoom, bookkeeping_bytes: int) -> None:
         """Correct the limits by the disk: other users fill it, and folders never shrink."""
         foreseen_bytes = self.used_bytes - self._file_bytes + self.shards * self._unit_bytes
-        self._unforeseen_bytes = max(0, bookkeeping_bytes - foreseen_bytes - _FIXED_BYTES // 4)
-        within_cap = self.cap_bytes - self._fixed_bytes - self._unforeseen_bytes
+        unforeseen_bytes = max(0, bookkeeping_bytes - foreseen_bytes - _FIXED_BYTES // 4)
+        within_cap = self.cap_bytes - self._fixed_bytes - unforeseen_bytes
         above_floor = self.used_bytes + room.free_bytes - self._min_free_bytes
         self.limit_bytes = max(0, min(within_cap, above_floor))
         self._limit_files = self._most_files

@@ -9,7 +9,7 @@ import logging
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # Larger reads go to a thread even from the page cache, since copying them takes a while.
-LARGEST_READ_ON_LOOP_BYTES = 2**20
+_LARGEST_READ_ON_LOOP_BYTES = 2**20
 _READER_THREADS = 16
 _HINT_THREADS = 4
 # Past this, a hint goes on behind the reads.
@@ -38,6 +38,7 @@ _READ_PATIENCE_S = 5.0
 _RETRIES_A_TURN = 256
 
 _Write = tuple[StoredFile, bytes | bytearray, "asyncio.Future[bool]"]
+_IfUnwanted = Callable[[Future[T]], None] | None
 
 
 class Volume:
@@ -57,15 +58,15 @@ class Volume:
         # Reads that were given up, and still hold a thread each.
         self._hung: set[Future[Any]] = set()
         self._has_work = asyncio.Event()
-        self._settlers: list[asyncio.Future[None]] = []
+        # For those who wait for the next batch to end.
+        self._settled: asyncio.Event | None = None
         self._busy_since: float | None = None
         self._resting_until = 0.0
         self._is_failing = False
         self.open_counts: Counter[int] = Counter()
         self._deleted_while_open: dict[int, StoredFile] = {}
         # Microseconds, so that no start repeats the ids of an earlier one.
-        self._sequence = time.time_ns() // 1000
-        self._first_sequence = self._sequence
+        self._sequence = self._first_sequence = time.time_ns() // 1000
 
     @property
     def is_stalled(self) -> bool:
@@ -128,20 +129,24 @@ class Volume:
 
     async def settle(self) -> None:
         """Wait until every write and deletion so far has reached the file system."""
-        settled = asyncio.get_running_loop().create_future()
-        self._settlers.append(settled)
+        self._settled = self._settled or asyncio.Event()
         self._has_work.set()
-        await settled
+        await self._settled.wait()
 
     async def read(self, file: StoredFile) -> bytearray:
         """The whole block, verified."""
-        return await self._read(partial(self.files.read_whole, file), file.length)
+        return await self.read_by(partial(self.files.read_whole, file), file.length)
 
-    async def read_part(
-        self, file: StoredFile, offset: int, count: int, running_crcs: Sequence[int]
-    ) -> bytearray:
-        read = partial(self.files.read_part, file, offset, count, running_crcs)
-        return await self._read(read, count)
+    async def read_by(
+        self, read: Callable[..., T], length: int, if_unwanted: _IfUnwanted[T] = None
+    ) -> T:
+        """Make a call of ``BlockFiles``: on the loop if it is short and need not wait."""
+        if length <= _LARGEST_READ_ON_LOOP_BYTES:
+            try:
+                return read(wait=False)
+            except (BlockingIOError, PermissionError):
+                pass
+        return await self.on_a_thread(partial(read, wait=True), if_unwanted)
 
     async def bring_in(self, file_ids: list[int]) -> None:
         """For files that are about to be read one by one, and may not be in memory."""
@@ -157,20 +162,25 @@ class Volume:
             hint.add_done_callback(self._hints.discard)
         await asyncio.wait(hints, timeout=_HINT_PATIENCE_S)
 
-    async def verify(self, file: StoredFile, *, for_parts: bool = False) -> Sequence[int]:
-        """Check a file without bringing its bytes back."""
-        return await self._on_a_thread(partial(self.files.verify, file, for_parts))
-
-    async def missing(self, file_ids: Sequence[int]) -> set[int]:
-        return await self._on_a_thread(partial(self.files.missing, file_ids))
+    async def on_a_thread(self, work: Callable[[], T], if_unwanted: _IfUnwanted[T] = None) -> T:
+        """Raises ``TimeoutError`` if the disk hangs, at once if many reads hang already."""
+        if len(self._hung) >= _READER_THREADS // 2:
+            raise TimeoutError
+        running = self._readers.submit(work)
+        try:
+            async with asyncio.timeout(_READ_PATIENCE_S):
+                return await asyncio.wrap_future(running)
+        except (asyncio.CancelledError, TimeoutError) as error:
+            if if_unwanted is not None:
+                running.add_done_callback(if_unwanted)
+            if isinstance(error, TimeoutError):
+                self._hung.add(running)
+                running.add_done_callback(self._hung.discard)
+            raise
 
     async def open(self, file: StoredFile) -> int:
         """A descriptor for ``close``. Until then the file counts, even if it is deleted."""
-        try:
-            fd = self.files.open(file.file_id, wait=False)
-        except (BlockingIOError, PermissionError):
-            opening = partial(self.files.open, file.file_id, wait=True)
-            fd = await self._on_a_thread(opening, _close_unwanted)
+        fd = await self.read_by(partial(self.files.open, file.file_id), 0, _close_unwanted)
         self.open_counts[file.file_id] += 1
         return fd
 
@@ -198,53 +208,19 @@ class Volume:
             self._has_work.clear()
             deletions, self._deletions = self._deletions, []
             writes, self._writes = self._writes, deque()
-            settlers, self._settlers = self._settlers, []
+            settled, self._settled = self._settled, None
             await self._take_turn(deletions, writes)
             while writes:
                 await self._take_turn([], writes)
-            for settled in settlers:
-                if not settled.done():
-                    settled.set_result(None)
-            if not settlers:
+            if settled is None:
                 await asyncio.sleep(_GATHER_S)
+            else:
+                settled.set()
 
     def shut_down(self) -> None:
         self._writer.shutdown(wait=False)
         self._readers.shutdown(wait=False)
         self._hinters.shutdown(wait=False, cancel_futures=True)
-
-    async def _take_turn(self, deletions: list[StoredFile], writes: deque[_Write]) -> None:
-        loop = asyncio.get_running_loop()
-        self._busy_since = time.monotonic()
-        tried, errors = await loop.run_in_executor(self._writer, self._work, deletions, writes)
-        self._busy_since = None
-        self._report(deletions, tried, errors)
-
-    async def _read(self, read: Callable[..., bytearray], length: int) -> bytearray:
-        if length <= LARGEST_READ_ON_LOOP_BYTES:
-            try:
-                return read(wait=False)
-            except (BlockingIOError, PermissionError):
-                pass
-        return await self._on_a_thread(partial(read, wait=True))
-
-    async def _on_a_thread(
-        self, work: Callable[[], T], if_unwanted: Callable[[Future[T]], None] | None = None
-    ) -> T:
-        """Raises ``TimeoutError`` if the disk hangs, at once if many reads hang already."""
-        if len(self._hung) >= _READER_THREADS // 2:
-            raise TimeoutError
-        running = self._readers.submit(work)
-        try:
-            async with asyncio.timeout(_READ_PATIENCE_S):
-                return await asyncio.wrap_future(running)
-        except (asyncio.CancelledError, TimeoutError) as error:
-            if if_unwanted is not None:
-                running.add_done_callback(if_unwanted)
-            if isinstance(error, TimeoutError):
-                self._hung.add(running)
-                running.add_done_callback(self._hung.discard)
-            raise
 
     def _work(
         self, deletions: list[StoredFile], writes: deque[_Write]
@@ -273,19 +249,21 @@ class Volume:
             self._busy_since = time.monotonic()
         return tried, errors
 
-    def _report(
-        self, deletions: list[StoredFile], writes: list[_Write], errors: dict[int, Exception]
-    ) -> None:
+    async def _take_turn(self, deletions: list[StoredFile], writes: deque[_Write]) -> None:
+        loop = asyncio.get_running_loop()
+        self._busy_since = time.monotonic()
+        tried, errors = await loop.run_in_executor(self._writer, self._work, deletions, writes)
+        self._busy_since = None
         for error in errors.values():
             self.note_error(error)
-        if writes and not errors and self._is_failing:
+        if tried and not errors and self._is_failing:
             self._is_failing = False
             log.warning("the cache's disk takes writes again")
         for file in deletions if errors else ():
             if file.file_id in errors:
                 self.space.take(file.url, file.length)
                 self.undeleted.append(file)
-        for file, _, written in writes:
+        for file, _, written in tried:
             is_written = file.file_id not in errors
             if not is_written:
                 self.space.give_back(file.url, file.length)

@@ -85,7 +85,9 @@ def test_evict_waits_only_for_its_own_rows_while_the_index_loads(
             yield b"0123456789abcdefs3://data/filler", None
         yield from early
 
-    monkeypatch.setattr(Catalogue, "rows", slow_rows)
+    monkeypatch.setattr(
+        Catalogue, "rows", lambda it, prefix=b"": rows(it, prefix) if prefix else slow_rows(it)
+    )
     monkeypatch.setattr("cacheproxy._daemon.store.catalogue._ROWS_A_QUERY", 2)
     daemon.call(daemon.service.recovery.loaded.wait)
     daemon.restart()

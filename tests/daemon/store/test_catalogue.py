@@ -28,7 +28,7 @@ def test_rows_come_back_newest_first_and_alone(catalogue):
 
 def test_a_prefix_gives_all_its_rows_and_few_others_but_never_a_long_silence(catalogue):
     catalogue.write([(b"%d/%d" % (n % 100, n), row(n)) for n in range(1000)])
-    found = dict(catalogue.rows_under(b"7/"))
+    found = dict(catalogue.rows(b"7/"))
     assert all(found.pop(b"7/%d" % n) == row(n) for n in range(7, 1000, 100))
     assert 5 <= len(found) <= 10
 

@@ -19,14 +19,13 @@ from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.fill.memory import MemoryBudget, Urgency
 from cacheproxy._daemon.fill.pipeline import open_block, run_fill
 from cacheproxy._daemon.fill.workers import messages
-from cacheproxy._daemon.fill.workers.messages import FillOrder, Instruction, Outcome, Report
+from cacheproxy._daemon.fill.workers.messages import FillOrder, Outcome, Report
 from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.origin.transfer import Transfer
 from cacheproxy._daemon.settings import ServiceSettings
 from cacheproxy._daemon.store.files import BlockFiles, StoredFile
 from cacheproxy._daemon.store.folder import Folder
-from cacheproxy._daemon.tasks import Tasks
-from cacheproxy._protocol.errors import CacheProxyError
+from cacheproxy._daemon.tasks import Tasks, ends_within
 from cacheproxy._protocol.urls import parse_url
 
 _WRITE_PATIENCE_S = 1.0
@@ -63,16 +62,14 @@ class Worker:
             with suppress(ConnectionError):
                 await self._daemon.drain()
             self._memory.give_back(sent_bytes)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._has_outcomes.wait(), messages.HEARTBEAT_S)
+            await ends_within(messages.HEARTBEAT_S, self._has_outcomes.wait())
             await asyncio.sleep(_GATHER_S)
 
     async def carry_out(self, order: FillOrder) -> None:
+        """An order that fails is declined."""
         outcome = Outcome(order.file_id)
         try:
             outcome = await self._fetch(order)
-        except CacheProxyError:
-            pass
         finally:
             self._outcomes.append(outcome)
             self._has_outcomes.set()
@@ -87,7 +84,7 @@ class Worker:
             if excess_bytes and not await self._take_memory(excess_bytes):
                 return Outcome(order.file_id)
             try:
-                info, crcs, block = await run_fill(transfer, known, index)
+                info, crcs, block, _ = await run_fill(transfer, known, index)
             finally:
                 self._unsent_bytes += excess_bytes
         body = cast(bytes, block)
@@ -112,13 +109,13 @@ class Worker:
 
 async def _serve() -> None:
     reader, writer = await asyncio.open_unix_connection(sock=socket.socket(fileno=0))
-    async for instruction in messages.receive(reader, Instruction):
-        if instruction.settings is not None:
-            worker = Worker(instruction.settings, writer)
-            worker.tasks.spawn(worker.report())
-            calm_the_collector()
-        for order in instruction.orders:
-            worker.tasks.spawn(worker.carry_out(order))
+    async for settings in messages.receive(reader, ServiceSettings):
+        worker = Worker(settings, writer)
+        worker.tasks.spawn(worker.report())
+        calm_the_collector()
+        async for orders in messages.receive(reader, list[FillOrder]):
+            for order in orders:
+                worker.tasks.spawn(worker.carry_out(order))
     # At once: the next daemon on this folder must find no file still coming.
     os._exit(0)
 

@@ -1,7 +1,8 @@
-"""What the daemon and a worker tell each other."""
+"""What the daemon tells a worker: its settings, then lists of orders. And what it hears back."""
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,19 +41,13 @@ class Outcome(Struct, array_like=True, gc=False):
     body: bytes | None = None
 
 
-class Instruction(Struct, array_like=True):
-    orders: list[FillOrder]
-    # In the first alone.
-    settings: ServiceSettings | None = None
-
-
 class Report(Struct, array_like=True):
     outcomes: list[Outcome]
     # By store, since the last report.
     counters: dict[str, OriginCounters]
 
 
-def send(writer: asyncio.StreamWriter, message: Instruction | Report) -> None:
+def send(writer: asyncio.StreamWriter, message: ServiceSettings | list[FillOrder] | Report) -> None:
     if not writer.is_closing():
         packed = msgpack.encode(message, enc_hook=bytes)
         writer.writelines([len(packed).to_bytes(_LENGTH_BYTES), packed])
@@ -61,12 +56,10 @@ def send(writer: asyncio.StreamWriter, message: Instruction | Report) -> None:
 async def receive(reader: asyncio.StreamReader, kind: type[T]) -> AsyncIterator[T]:
     """Messages until the other side has gone."""
     decode = msgpack.Decoder(kind, dec_hook=_decode_path).decode
-    try:
+    with suppress(asyncio.IncompleteReadError, ConnectionError):
         while True:
             length = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
             yield decode(await reader.readexactly(length))
-    except (asyncio.IncompleteReadError, ConnectionError):
-        return
 
 
 def _decode_path(kind: type, value: Any) -> Path:

@@ -15,12 +15,12 @@ from cacheproxy._daemon.blocks import block_length
 from cacheproxy._daemon.fill.memory import MemoryBudget
 from cacheproxy._daemon.fill.pipeline import FillResult
 from cacheproxy._daemon.fill.workers import messages
-from cacheproxy._daemon.fill.workers.messages import FillOrder, Instruction, Outcome, Report
+from cacheproxy._daemon.fill.workers.messages import FillOrder, Outcome, Report
 from cacheproxy._daemon.origin.client import OriginClient
 from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.store.files import StoredFile
 from cacheproxy._daemon.store.volume import Volume
-from cacheproxy._daemon.tasks import Tasks
+from cacheproxy._daemon.tasks import Tasks, ends_within
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,11 @@ class Workers:
     def can_take_orders(self) -> bool:
         """The first to ask starts the workers."""
         if self.count and not self._has_started:
-            self._start()
+            self._has_started = True
+            self._memory.set_aside(self._excess_bytes)
+            self._tasks.keep_running(self._dispatch)
+            for _ in range(self.count):
+                self._tasks.keep_running(self._keep_one)
         return bool(self.ready)
 
     def submit(self, client: OriginClient, order: FillOrder, on_end: OnEnd) -> None:
@@ -80,13 +84,6 @@ class Workers:
         self._has_started = True
         await self._tasks.close()
 
-    def _start(self) -> None:
-        self._has_started = True
-        self._memory.set_aside(self._excess_bytes)
-        self._tasks.keep_running(self._dispatch)
-        for _ in range(self.count):
-            self._tasks.keep_running(self._keep_one)
-
     async def _dispatch(self) -> None:
         while True:
             await self._has_orders.wait()
@@ -94,22 +91,15 @@ class Workers:
             batches = [(worker, worker.unsent) for worker in self.ready if worker.unsent]
             for worker, _ in batches:
                 worker.unsent = []
-            has_room = await self._room_is_free()
+            # The orders were promised the room of files that may still be there.
+            has_room = not self._volume.has_deletions_pending
+            has_room = has_room or await ends_within(_DISK_PATIENCE_S, self._volume.settle())
             for worker, orders in batches:
                 if has_room:
-                    messages.send(worker.writer, Instruction(orders))
+                    messages.send(worker.writer, orders)
                 elif worker in self.ready:
                     for order in orders:
                         self._conclude(worker, Outcome(order.file_id))
-
-    async def _room_is_free(self) -> bool:
-        """The orders were promised the room of files that may still be there."""
-        try:
-            if self._volume.has_deletions_pending:
-                await asyncio.wait_for(self._volume.settle(), _DISK_PATIENCE_S)
-        except TimeoutError:
-            return False
-        return True
 
     async def _keep_one(self) -> None:
         rest_s = _SHORTEST_REST_S
@@ -137,7 +127,7 @@ class Workers:
                 worker = _Worker(process, writer)
                 share_bytes = self._excess_bytes // self.count
                 settings = replace(self._origins.settings, fill_memory_bytes=share_bytes)
-                messages.send(writer, Instruction([], settings))
+                messages.send(writer, settings)
                 async for report in messages.receive(reader, Report):
                     self._take(worker, report)
             finally:
@@ -162,7 +152,7 @@ class Workers:
             return on_end(FillResult(info, outcome.crcs, outcome.body))
         file = StoredFile(order.file_id, order.url, block_length(info.size, order.index))
         self._volume.space.take(file.url, file.length)
-        return on_end(FillResult(info, outcome.crcs, file))
+        return on_end(FillResult(info, outcome.crcs, b"", file))
 
     async def _end(self, process: asyncio.subprocess.Process, worker: _Worker | None) -> None:
         if worker in self.ready:
@@ -170,8 +160,7 @@ class Workers:
         with suppress(ProcessLookupError):
             process.kill()
         try:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), _HUNG_AFTER_S)
+            await ends_within(_HUNG_AFTER_S, process.wait())
         finally:
             if worker is not None:
                 worker.writer.transport.abort()
