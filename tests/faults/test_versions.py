@@ -40,13 +40,14 @@ def any_origin(request, bucket):
 @pytest.mark.parametrize("cached", [0, BLOCK_BYTES])
 def test_an_overwrite_between_two_blocks_never_mixes(bucket, daemon, store, cached):
     url = bucket.url("k", store)
-    bucket.put("k", OLD, checksum=None)
+    # With a block that stays unread, or the check of the whole would catch what the version should.
+    unread = bytes(BLOCK_BYTES)
+    bucket.put("k", OLD + unread, checksum=None)
     assert read(daemon, url, span(cached, cached + 10)) == OLD[cached : cached + 10]
     daemon.settle()
-    bucket.put("k", NEW, checksum=None)
-    # Not the whole object, or GCS's checksum would catch what the version should.
-    assert is_one_version(attempt(daemon, url, span(1)), OLD[1:], NEW[1:])
-    assert not wrong_among(daemon, {url: NEW})
+    bucket.put("k", NEW + unread, checksum=None)
+    assert is_one_version(attempt(daemon, url, span(1, SIZE)), OLD[1:], NEW[1:])
+    assert not wrong_among(daemon, {url: NEW + unread})
 
 
 @pytest.mark.usefixtures("any_origin")
