@@ -6,7 +6,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Protocol
 
-from cacheproxy._daemon.origin.walk import Batches, PageSource, first_key, walk
+from cacheproxy._daemon.origin.walk import Batches, Bucket, PageSource, walk
 from cacheproxy._protocol.errors import AccessDeniedError
 from cacheproxy._protocol.globs import Glob, Members, escape, has_wildcard, is_glob
 from cacheproxy._protocol.urls import ObjectUrl
@@ -83,10 +83,11 @@ class Listed:
 
     async def first(self, prefix: str) -> str | None:
         try:
-            return await first_key(self._list_page, self._url._replace(key=prefix))
+            page = await Bucket(self._list_page, self._url).first_page(prefix, "", "")
         except AccessDeniedError:
             # The rights to list a/ and b/ do not cover the text {a,b}/.
             return None
+        return page.objects[0].key if page.objects else None
 
     def matches(self, pattern: Pattern) -> Batches:
         return walk(self._list_page, pattern.prefix, glob=pattern.glob)

@@ -40,7 +40,7 @@ async def walk(list_page: PageSource, prefix: ObjectUrl, *, glob: Glob | None) -
 
     Close the generator to stop early.
     """
-    bucket = _Bucket(list_page, prefix)
+    bucket = Bucket(list_page, prefix)
     if glob is not None:
         batches = _GlobWalk(bucket, glob).under("", 0, MAX_LISTINGS)
     else:
@@ -52,13 +52,8 @@ async def walk(list_page: PageSource, prefix: ObjectUrl, *, glob: Glob | None) -
                 yield wanted
 
 
-async def first_key(list_page: PageSource, prefix: ObjectUrl) -> str | None:
-    page = await _Bucket(list_page, prefix).first_page(prefix.key, "", "")
-    return page.objects[0].key if page.objects else None
-
-
 @dataclass(frozen=True, slots=True)
-class _Bucket:
+class Bucket:
     list_page: PageSource
     url: ObjectUrl
 
@@ -124,13 +119,13 @@ async def _stop(readers: Iterable[_Ahead[T]]) -> None:
 class _Range:
     """The pages from after ``start`` until one reaches ``end``, which the next range sets."""
 
-    def __init__(self, bucket: _Bucket, prefix: str, start: str) -> None:
+    def __init__(self, bucket: Bucket, prefix: str, start: str) -> None:
         self.start = self.reached = start
         self.end: str | None = None
         self.is_final = False
         self.pages = _Ahead(self._list(bucket, prefix))
 
-    async def _list(self, bucket: _Bucket, prefix: str) -> AsyncGenerator[ListPage, None]:
+    async def _list(self, bucket: Bucket, prefix: str) -> AsyncGenerator[ListPage, None]:
         async with aclosing(bucket.pages(prefix, start_after=self.start)) as pages:
             async for page in pages:
                 self.is_final = page.next_token is None
@@ -144,7 +139,7 @@ class _Range:
 class _PrefixWalk:
     """A range is left only once the keys have passed the next one's start, so there is no gap."""
 
-    def __init__(self, bucket: _Bucket, prefix: str, max_ranges: int) -> None:
+    def __init__(self, bucket: Bucket, prefix: str, max_ranges: int) -> None:
         self._bucket = bucket
         self._prefix = prefix
         self._max_ranges = max_ranges
@@ -231,7 +226,7 @@ def _stride(sample: list[ListedObject], parent: str) -> int:
 class _GlobWalk:
     """Goes down the folders that match, name by name. ``width`` is a branch's share of listings."""
 
-    bucket: _Bucket
+    bucket: Bucket
     glob: Glob
 
     async def under(self, folder: str, depth: int, width: int) -> Batches:
