@@ -8,8 +8,8 @@ from cacheproxy._protocol.urls import ObjectUrl, parse_prefix, shown
 
 # A URL that has passed the check. Nothing asks an origin for any other.
 AllowedUrl = NewType("AllowedUrl", ObjectUrl)
-# "bucket" is for requests about a bucket itself, in which something must be allowed.
-Use = Literal["read", "list", "bucket", "write"]
+# The last two are about a bucket itself, in which something must be allowed, or writable.
+Use = Literal["read", "list", "write", "bucket", "write in bucket"]
 
 
 class Access:
@@ -17,11 +17,18 @@ class Access:
         self._readable = whole_buckets(allow)
         self._writable = whole_buckets(allow_write)
         self._reads_all = not allow
+        self._in_bucket = {
+            "bucket": self._readable + self._writable,
+            "write in bucket": self._writable,
+        }
 
     def allow(self, url: ObjectUrl, use: Use = "read") -> AllowedUrl:
-        text = str(url._replace(key="") if use == "bucket" else url)
-        if use == "bucket" and any(p.startswith(text) for p in self._readable + self._writable):
-            return AllowedUrl(url)
+        text = str(url)
+        if use in self._in_bucket:
+            text = str(url._replace(key=""))
+            if any(prefix.startswith(text) for prefix in self._in_bucket[use]):
+                return AllowedUrl(url)
+            use = "read" if use == "bucket" else "write"
         if refusal := self._refusal(text, use):
             raise AccessDeniedError(refusal)
         return AllowedUrl(url)

@@ -42,6 +42,8 @@ class ObjectInfo(Struct, frozen=True, gc=False, array_like=True):
 class ListedObject(Struct, frozen=True, gc=False):
     key: str
     info: ObjectInfo
+    # The fields of S3's Owner, if the query asked for them.
+    owner: tuple[tuple[str, str], ...] = ()
 
 
 class ListQuery(NamedTuple):
@@ -50,6 +52,7 @@ class ListQuery(NamedTuple):
     token: str | None = None
     start_after: str = ""
     limit: int = 1000
+    with_owners: bool = False
 
 
 class ListPage(Struct, frozen=True):

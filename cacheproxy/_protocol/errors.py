@@ -10,6 +10,8 @@ class CacheProxyError(Exception):
     retryable: ClassVar[bool] = False
     # In the daemon, for a refused write: the origin's own status and error code.
     origin_answer: tuple[int, str] | None = None
+    # And those of the refusal's headers that the S3 port passes on.
+    origin_headers: tuple[tuple[str, str], ...] = ()
 
 
 class InvalidRequestError(CacheProxyError, ValueError):

@@ -37,9 +37,12 @@ class Minio:
             "s3", endpoint_url=endpoint, config=botocore.config.Config(proxies={})
         )
 
-    def new_bucket(self) -> str:
+    def new_bucket(self, *, versioned: bool = False) -> str:
         name = _new_name()
         self.client.create_bucket(Bucket=name)
+        if versioned:
+            enabled = {"Status": "Enabled"}
+            self.client.put_bucket_versioning(Bucket=name, VersioningConfiguration=enabled)
         return name
 
     def put(self, bucket, key, body, *, content_type=None, content_encoding=None, metadata=None):

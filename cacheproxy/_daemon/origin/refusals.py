@@ -1,6 +1,6 @@
 """What an origin's failures mean, in words that name the cause and the cure."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -10,7 +10,6 @@ from cacheproxy._protocol.errors import (
     BucketNotFoundError,
     CacheProxyError,
     ConflictError,
-    CredentialsError,
     InvalidRequestError,
     NotFoundError,
     ObjectChangedError,
@@ -36,6 +35,7 @@ class Refusal(NamedTuple):
     # Told by some servers when they refuse a range.
     object_size: int | None = None
     version: str = ""
+    headers: tuple[tuple[str, str], ...] = ()
 
     def __str__(self) -> str:
         words = ": ".join(filter(None, (self.code, self.message)))
@@ -74,7 +74,9 @@ def explain(refusal: Refusal, url: ObjectUrl, access_cure: str) -> CacheProxyErr
         )
     if status == 408 or (status >= 500 and status not in (501, 505, 508)):
         return OriginUnavailableError(f"the origin failed on {name} ({refusal}): try again")
-    if status == 407:
+    if status == 405 and ("x-amz-delete-marker", "true") in refusal.headers:
+        cure = "that version is a delete marker, so name another"
+    elif status == 407:
         cure = "put the proxy's user and password in HTTP_PROXY and HTTPS_PROXY"
     elif 300 <= status < 400:
         cure = "the daemon follows no redirect, so give it the endpoint that holds the bucket"
@@ -86,7 +88,7 @@ def explain(refusal: Refusal, url: ObjectUrl, access_cure: str) -> CacheProxyErr
 def explain_write(refusal: Refusal, url: ObjectUrl, as_read: CacheProxyError) -> CacheProxyError:
     """The error for a refused write. ``as_read`` is what the same refusal of a read would mean."""
     error = _write_error(refusal, url, as_read)
-    error.origin_answer = refusal.status, refusal.code
+    error.origin_answer, error.origin_headers = (refusal.status, refusal.code), refusal.headers
     return error
 
 
@@ -98,7 +100,7 @@ def _write_error(refusal: Refusal, url: ObjectUrl, as_read: CacheProxyError) -> 
         return condition_failed(url)
     if status == 409:
         return ConflictError(f"another write to {name} came between ({refusal}): write it again")
-    if status == 403 and not isinstance(as_read, CredentialsError):
+    if status == 403 and type(as_read) is AccessDeniedError:
         right = "s3:PutObject and s3:DeleteObject" if url.store == "s3" else "Storage Object User"
         return AccessDeniedError(
             f"the origin denies the write to {name} ({refusal}): give the daemon credentials "
@@ -109,6 +111,39 @@ def _write_error(refusal: Refusal, url: ObjectUrl, as_read: CacheProxyError) -> 
             f"the origin refuses the write to {name} ({refusal}): correct it, and send it again"
         )
     return as_read
+
+
+@contextmanager
+def copying(sources: Sequence[ObjectUrl], url: ObjectUrl) -> Iterator[None]:
+    """The origin's refusal is worded for ``url``, but may be about what was to be read."""
+    try:
+        yield
+    except CacheProxyError as error:
+        if sources and error.origin_answer is not None:
+            error.args = (_copy_refusal(error, sources, url),)
+        raise
+
+
+def _copy_refusal(error: CacheProxyError, sources: Sequence[ObjectUrl], url: ObjectUrl) -> str:
+    source, target = " or ".join(shown(str(each)) for each in sources), shown(str(url))
+    is_across = any(each.bucket != url.bucket for each in sources)
+    if isinstance(error, BucketNotFoundError) and is_across:
+        return f"the bucket of {source} or of {target} does not exist: check their names"
+    if type(error) is NotFoundError:
+        # Not every server says so if it is the target's bucket that is absent.
+        more = ", and the target's bucket" if is_across else ""
+        return f"{source} does not exist: check the source's key and version{more}"
+    if isinstance(error, PreconditionFailedError):
+        return (
+            f"{source} or the target is not as the copy's conditions require, so nothing was "
+            "written: look at their present versions"
+        )
+    status, code = error.origin_answer or (0, "")
+    if status in (405, 416) or code == "InvalidObjectState":
+        return str(error).replace(target, source, 1)
+    if type(error) is AccessDeniedError:
+        return f"{error}, and the right to read {source}"
+    return str(error)
 
 
 @contextmanager

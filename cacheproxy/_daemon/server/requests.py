@@ -85,8 +85,9 @@ def dispatch(operations: Operations[R], request: R) -> Awaitable[web.StreamRespo
     It then refuses any argument that it does not know, so ``?acl`` is never a plain PUT.
     """
     method, target = request.http.method, "object" if request.url.key else "bucket"
+    given = {*request.query, *request.amz}
     for marks, handler in operations.get((method, target), {}).items():
-        if all(mark in request.query or mark in request.amz for mark in marks):
+        if given.issuperset(marks):
             return handler(request)
     raise not_implemented(f"this {method} request for the {target}")
 

@@ -38,7 +38,7 @@ def _parse(request: BaseRequest) -> Call:
     op: Operation
     if request.method in ("PUT", "POST", "DELETE"):
         op = "write"
-    elif request.method not in ("GET", "HEAD"):
+    elif request.method not in ("GET", "HEAD") or "tagging" in query or "attributes" in query:
         op = "other"
     elif key:
         op = "get" if request.method == "GET" else "stat"

@@ -111,8 +111,9 @@ def test_a_request_that_passes_every_guard_is_served_and_cannot_run_as_a_page(ri
         # The bucket knows no such upload, version or operation, and was let say so.
         absent = route.names("UPLOAD", "VERSION") and answer.status in (400, 404)
         absent |= answer.status == 501 and bool(rig.bucket.log)
+        is_served = answer.status < 300 or b"BucketAlreadyOwnedByYou" in answer.body
         policy = answer.headers.get("Content-Security-Policy", "")
-        if not (answer.status < 300 or absent) or b"--allow" in answer.body:
+        if not (is_served or absent) or b"--allow" in answer.body:
             faults.append(f"{route}: {answer.status} {answer.body[:200]}")
         if answer.headers["X-Content-Type-Options"] != "nosniff" or not (
             policy.startswith("default-src 'none'") if route.target == "/" else policy == "sandbox"
@@ -141,6 +142,17 @@ def test_a_foreign_host_or_site_is_refused(rig, guard, headers):
         assert "access-control" not in str(answer.headers).lower()
     refused = rig.daemon.metrics().total("cacheproxy_refused_requests_total", guard=guard)
     assert refused == len(ROUTES + preflights)
+
+
+def test_each_refusal_on_the_s3_port_has_a_request_id_of_its_own(rig, token_flag):
+    rig = rig(token_flag)
+    ids = []
+    for route in (route for route in ROUTES if route.port == "s3"):
+        answer = rig.send(route)
+        ids.append(answer.headers["x-amz-request-id"])
+        assert route.method == "HEAD" or f"<RequestId>{ids[-1]}<".encode() in answer.body, route
+    assert all(ids)
+    assert len(set(ids)) == len(ids) > 20
 
 
 @pytest.mark.parametrize("secret", [None, TOKEN[:-1], TOKEN + "0"])

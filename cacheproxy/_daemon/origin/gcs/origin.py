@@ -77,7 +77,7 @@ class GcsOrigin:
         return info_in(await self._describe("download_metadata", url, {}, url.key), url)
 
     async def list_page(self, asked: ListQuery) -> ListPage:
-        url, delimiter, token, start_after, limit = asked
+        url, delimiter, token, start_after, limit, _ = asked
         query = {"maxResults": str(limit), "prefix": url.key}
         if delimiter:
             query["delimiter"] = delimiter

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Callable
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
@@ -35,6 +36,7 @@ _OBJECT_HEADERS = frozenset(
         "x-amz-server-side-encryption-aws-kms-key-id",
         "x-amz-server-side-encryption-bucket-key-enabled",
         "x-amz-storage-class",
+        "x-amz-tagging-count",
         "x-amz-version-id",
         "x-amz-website-redirect-location",
     }
@@ -46,6 +48,7 @@ _CHECKSUM_HEADERS = {
 _PASSED_HEADERS = _OBJECT_HEADERS | {"content-range", "etag", "last-modified"}
 # About the daemon's own request, not about the object.
 _OWN_HEADERS = frozenset({"x-amz-id-2", "x-amz-request-id", "x-amz-request-charged"})
+_REFUSAL_HEADERS = ("x-amz-request-id", "x-amz-delete-marker", "x-amz-version-id", "Last-Modified")
 # The status that an error would have had, had it not come inside a 200. Any other is a 500.
 _LATE_STATUSES = {
     "BadDigest": 400,
@@ -72,15 +75,16 @@ def passed_headers(response: Response) -> list[tuple[str, str]]:
     ]
 
 
-def parse_document(body: bytes, root_name: str, url: ObjectUrl) -> ElementTree.Element:
-    """A short answer's XML, with the namespace taken off every name."""
+async def parse_document(body: bytes, root_name: str, url: ObjectUrl) -> ElementTree.Element:
+    """An answer's XML, or an Error, with the namespace taken off every name."""
     try:
-        root = ElementTree.fromstring(PREAMBLE.sub(b"", body, count=1))
+        root = await _parse_in_slices(PREAMBLE.sub(b"", body, count=1))
     except _MALFORMED:
         root = ElementTree.Element("")
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2]
-    if root.tag not in (root_name, "Error"):
+    # Servers spell the root of GetObjectAttributes in three ways.
+    if root.tag != "Error" and not root.tag.lower().startswith(root_name.lower()):
         raise unintelligible(url, f"something other than a {root_name}")
     return root
 
@@ -112,9 +116,12 @@ def parse_refusal(response: Response, body: bytes) -> tuple[Refusal, str]:
     except _MALFORMED:
         fields = {}
     code = fields.get("Code") or response.headers.get("x-minio-error-code", "")
+    if response.status == 405 and not code:
+        code = "MethodNotAllowed"  # A HEAD of a delete marker.
     region = fields.get("Region") or response.headers.get("x-amz-bucket-region", "")
     size = size_in_refusal(response, fields.get("ActualObjectSize", ""))
-    return Refusal(response.status, code, fields.get("Message", ""), size), region
+    passed = tuple((n, response.headers[n]) for n in _REFUSAL_HEADERS if n in response.headers)
+    return Refusal(response.status, code, fields.get("Message", ""), size, "", passed), region
 
 
 def with_late_status(code: str, message: str) -> Refusal:
@@ -128,26 +135,27 @@ def broke_off(url: ObjectUrl) -> OriginUnavailableError:
     )
 
 
-async def parse_page(body: bytes, url: ObjectUrl) -> ListPage:
-    """A full page takes some milliseconds, so the loop gets a turn after each slice."""
-    parser, body = ElementTree.XMLParser(), body.lstrip()
+async def parse_page(body: bytes, url: ObjectUrl, with_owners: bool) -> ListPage:
     try:
-        for start in range(0, len(body), _XML_SLICE_BYTES):
-            parser.feed(body[start : start + _XML_SLICE_BYTES])
-            await asyncio.sleep(0)
-        return _parse_page(parser.close())
+        return _parse_page(await _parse_in_slices(body.lstrip()), with_owners)
     except _MALFORMED:
         raise unintelligible(url, "something other than a ListObjectsV2 page") from None
 
 
-def _parse_page(root: ElementTree.Element) -> ListPage:
-    if not root.tag.endswith("ListBucketResult"):
-        raise ValueError
-    space = root.tag.removesuffix("ListBucketResult")
-    key_tag, size_tag, etag_tag = f"{space}Key", f"{space}Size", f"{space}ETag"
-    date_tag, class_tag = f"{space}LastModified", f"{space}StorageClass"
+async def _parse_in_slices(body: bytes) -> ElementTree.Element:
+    """A full page takes some milliseconds, so the loop gets a turn after each slice."""
+    parser = ElementTree.XMLParser()
+    for start in range(0, len(body), _XML_SLICE_BYTES):
+        parser.feed(body[start : start + _XML_SLICE_BYTES])
+        await asyncio.sleep(0)
+    root: ElementTree.Element = parser.close()
+    return root
+
+
+def key_decoder(page: ElementTree.Element) -> Callable[[str | None], str]:
+    """It raises ``ValueError`` for what is no key."""
     # A server that ignores encoding-type does not repeat it.
-    is_encoded = root.findtext(f"{space}EncodingType") == "url"
+    is_encoded = page.findtext(f"{_space_of(page)}EncodingType") == "url"
 
     def decoded(text: str | None) -> str:
         if not text:
@@ -156,8 +164,18 @@ def _parse_page(root: ElementTree.Element) -> ListPage:
             return unquote_plus(text, errors="strict")
         return text
 
+    return decoded
+
+
+def parse_entries(
+    page: ElementTree.Element, entries: list[ElementTree.Element], with_owners: bool = False
+) -> list[ListedObject]:
+    """Of a listing of objects or of versions. Raises ``ValueError``."""
+    space, decoded = _space_of(page), key_decoder(page)
+    key_tag, size_tag, etag_tag = f"{space}Key", f"{space}Size", f"{space}ETag"
+    date_tag, class_tag = f"{space}LastModified", f"{space}StorageClass"
     objects = []
-    for entry in root.findall(f"{space}Contents"):
+    for entry in entries:
         etag = quoted_etag(entry.findtext(etag_tag, ""))
         storage_class = entry.findtext(class_tag) or "STANDARD"
         info = ObjectInfo(
@@ -172,7 +190,25 @@ def _parse_page(root: ElementTree.Element) -> ListPage:
             else shared_headers((("x-amz-storage-class", storage_class),)),
             False,
         )
-        objects.append(ListedObject(decoded(entry.findtext(key_tag)), info))
+        owner = _fields(entry.find(f"{space}Owner")) if with_owners else ()
+        objects.append(ListedObject(decoded(entry.findtext(key_tag)), info, owner))
+    return objects
+
+
+def _fields(element: ElementTree.Element | None) -> tuple[tuple[str, str], ...]:
+    children = () if element is None else element
+    return shared_headers(tuple((c.tag.rpartition("}")[2], c.text or "") for c in children))
+
+
+def _space_of(element: ElementTree.Element) -> str:
+    return element.tag[: element.tag.find("}") + 1]
+
+
+def _parse_page(root: ElementTree.Element, with_owners: bool) -> ListPage:
+    if not root.tag.endswith("ListBucketResult"):
+        raise ValueError
+    space, decoded = _space_of(root), key_decoder(root)
+    objects = parse_entries(root, root.findall(f"{space}Contents"), with_owners)
     prefixes = [
         decoded(prefix.text)
         for group in root.findall(f"{space}CommonPrefixes")

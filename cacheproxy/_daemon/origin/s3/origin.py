@@ -12,7 +12,7 @@ from cacheproxy._daemon.origin.download import open_download, range_failure
 from cacheproxy._daemon.origin.pages import MAX_PAGE_BYTES, checked_page
 from cacheproxy._daemon.origin.pool import read_whole
 from cacheproxy._daemon.origin.refusals import Refusal, no_such_bucket, unintelligible
-from cacheproxy._daemon.origin.s3.answers import parse_document, parse_info, parse_page
+from cacheproxy._daemon.origin.s3.answers import parse_info, parse_page
 from cacheproxy._daemon.origin.s3.forwarding import PassedAnswer
 from cacheproxy._daemon.origin.s3.requests import S3Requests
 from cacheproxy._daemon.origin.s3.writes import S3Writer
@@ -76,7 +76,7 @@ class S3Origin:
         return parse_info(answer, url, int(length), True)
 
     async def list_page(self, asked: ListQuery) -> ListPage:
-        url, delimiter, token, start_after, limit = asked
+        url, delimiter, token, start_after, limit, with_owners = asked
         query = {
             "list-type": "2",
             "encoding-type": "url",
@@ -85,6 +85,8 @@ class S3Origin:
         }
         if delimiter:
             query["delimiter"] = delimiter
+        if with_owners:
+            query["fetch-owner"] = "true"
         if token:
             query["continuation-token"] = token
         elif start_after:
@@ -94,7 +96,7 @@ class S3Origin:
             raise (
                 no_such_bucket(url) if answer.status == 404 else self.requests.explain(answer, url)
             )
-        page = await parse_page(await read_whole(answer, MAX_PAGE_BYTES), url)
+        page = await parse_page(await read_whole(answer, MAX_PAGE_BYTES), url, with_owners)
         return checked_page(page, url, token, start_after)
 
     async def pass_read(
@@ -116,12 +118,6 @@ class S3Origin:
     async def head_bucket(self, bucket: ObjectUrl, headers: Mapping[str, str]) -> str | None:
         """Raise unless the bucket is there and may be listed. Give its region, if it says."""
         return (await self.requests.call("head_bucket", bucket, headers)).get("BucketRegion")
-
-    async def bucket_location(self, bucket: ObjectUrl, headers: Mapping[str, str]) -> str:
-        # botocore would take the text of any XML for a region.
-        answer = await self.requests.ask("GET", bucket, headers, {"location": ""})
-        body = await read_whole(answer, MAX_PAGE_BYTES)
-        return parse_document(body, "LocationConstraint", bucket).text or ""
 
     async def close(self) -> None:
         await self.requests.close()

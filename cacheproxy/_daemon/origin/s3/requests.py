@@ -140,7 +140,7 @@ class S3Requests:
 
     def explain(self, refusal: Refusal, url: ObjectUrl, is_write: bool = False) -> CacheProxyError:
         error = self._explain(refusal, url)
-        error.origin_answer = refusal.status, refusal.code
+        error.origin_answer, error.origin_headers = (refusal.status, refusal.code), refusal.headers
         return explain_write(refusal, url, error) if is_write else error
 
     def _explain(self, refusal: Refusal, url: ObjectUrl) -> CacheProxyError:

@@ -7,7 +7,6 @@ from xml.etree.ElementTree import Element
 
 from cacheproxy._daemon.origin.base import ABSENT, Part, Upload, WriteOptions, Written
 from cacheproxy._daemon.origin.metadata import quoted_etag
-from cacheproxy._daemon.origin.pages import MAX_PAGE_BYTES
 from cacheproxy._daemon.origin.pool import read_whole
 from cacheproxy._daemon.origin.refusals import (
     MAX_ERROR_BODY_BYTES,
@@ -86,18 +85,12 @@ class S3Writer:
 
         ``on_wait`` is called each time that the origin sends blanks to show that it still works.
         """
-        text = bytearray()
         response = await self._requests.ask(method, url, headers, query, body)
         with closing(PassedAnswer(response, url)) as answer:
-            while piece := await answer.read():
-                text += piece
-                if len(text) > MAX_PAGE_BYTES:
-                    raise unintelligible(url, f"an endless {root_name}")
-                if on_wait is not None and piece.isspace() and PREAMBLE.fullmatch(text):
-                    await on_wait(answer.headers)
+            text = await answer.read_xml(root_name, on_wait)
         if PREAMBLE.fullmatch(text):
             raise broke_off(url)
-        document = parse_document(bytes(text), root_name, url)
+        document = await parse_document(text, root_name, url)
         if document.tag == "Error":
             code, message = document.findtext("Code", ""), document.findtext("Message", "")
             raise self._requests.explain(with_late_status(code, message), url, is_write=True)

@@ -11,10 +11,11 @@ from cacheproxy._daemon.origin.gcs.answers import Document
 from cacheproxy._daemon.origin.gcs.changes import Terms
 from cacheproxy._daemon.origin.gcs.requests import object_path
 from cacheproxy._daemon.origin.gcs.writes import MAX_SOURCES
+from cacheproxy._daemon.origin.refusals import copying
 from cacheproxy._daemon.server.gcs.answers import json_response, relinked, resource_response
 from cacheproxy._daemon.server.gcs.requests import CONDITIONS, CUSTOMER_KEY, GcsRequest
 from cacheproxy._daemon.server.gcs.uploads import placed
-from cacheproxy._protocol.errors import InvalidRequestError, NotFoundError
+from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.urls import ObjectUrl, make_url, shown
 
 _COPY_PARAMETERS = (
@@ -115,14 +116,6 @@ async def _send(
 ) -> Document:
     method = "POST" if sources else request.http.method
     call = partial(request.origin().changes.call, method, path, changed[0], terms, fields)
-    try:
-        async with request.service.writes.changing(*changed):
+    async with request.service.writes.changing(*changed):
+        with copying(sources, changed[0]):
             return await request.service.writes.send(changed[0], call, slow=bool(sources))
-    except NotFoundError:
-        if not sources:
-            raise
-        more = " or another source" if len(sources) > 1 else ""
-        raise NotFoundError(
-            f"{shown(str(sources[0]))}{more} does not exist in that generation, or the target's "
-            "bucket does not: check their names"
-        ) from None

@@ -6,18 +6,28 @@ from msgspec.structs import replace
 from cacheproxy._daemon.origin.s3.origin import as_s3
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.requests import Operations, StoreRequest, dispatch
-from cacheproxy._daemon.server.s3 import listing, writes
-from cacheproxy._daemon.server.s3.documents import as_text, error_response, xml_response
+from cacheproxy._daemon.server.s3 import forwarded, listing, writes
+from cacheproxy._daemon.server.s3.documents import error_response
 from cacheproxy._daemon.server.s3.reads import read
 from cacheproxy._daemon.server.s3.requests import COPY_SOURCE, EXPECTED_OWNER, parse_request
-from cacheproxy._protocol.errors import CacheProxyError
+from cacheproxy._daemon.server.statuses import S3Error, not_implemented
+from cacheproxy._protocol.errors import (
+    AccessDeniedError,
+    BucketNotFoundError,
+    CacheProxyError,
+    CredentialsError,
+)
 
 
 class S3Front:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.routes: Operations[StoreRequest] = {
-            ("GET", "object"): {("uploadId",): writes.list_parts, (): read},
+            ("GET", "object"): {
+                ("uploadId",): writes.list_parts,
+                **{(row.mark,): row for row in forwarded.OF_OBJECT},
+                (): read,
+            },
             ("HEAD", "object"): {(): read},
             ("PUT", "object"): {
                 ("uploadId", COPY_SOURCE): writes.copy_part,
@@ -30,7 +40,8 @@ class S3Front:
                 ("uploadId",): writes.complete_upload,
             },
             ("DELETE", "object"): {("uploadId",): writes.abort_upload, (): writes.delete},
-            ("GET", "bucket"): {("location",): _location, (): _list},
+            ("GET", "bucket"): {**{(row.mark,): row for row in forwarded.OF_BUCKET}, (): _list},
+            ("PUT", "bucket"): {(): _create_bucket},
             ("HEAD", "bucket"): {(): _head_bucket},
             ("POST", "bucket"): {("delete",): writes.delete_many},
         }
@@ -60,10 +71,16 @@ async def _head_bucket(request: StoreRequest) -> web.Response:
     return web.Response(headers={"x-amz-bucket-region": region} if region else None)
 
 
-async def _location(request: StoreRequest) -> web.Response:
-    request.allow(("location",), (EXPECTED_OWNER,))
-    url, headers = request.url, request.headers((EXPECTED_OWNER,))
-    region = await request.service.forward(
-        url, "bucket", lambda origin: as_s3(origin).bucket_location(url, headers)
-    )
-    return xml_response("LocationConstraint", as_text(region))
+async def _create_bucket(request: StoreRequest) -> web.Response:
+    """Some clients make sure of a bucket before they write to it. Nothing is ever created."""
+    request.allow((), request.amz)
+    name = request.service.allow(request.url, "bucket").bucket
+    try:
+        await _head_bucket(replace(request, amz={}))
+    except BucketNotFoundError:
+        raise not_implemented(f"CreateBucket, and {name} does not exist") from None
+    except AccessDeniedError as error:
+        # Only a bucket that exists denies access. A role may write a prefix and not list it all.
+        if isinstance(error, CredentialsError):
+            raise
+    raise S3Error(409, "BucketAlreadyOwnedByYou", f"the bucket {name} exists: use it as it is")

@@ -28,6 +28,7 @@ async def answer_listing(request: StoreRequest) -> web.Response:
     is_encoded = choice(query.get("encoding-type", ""), "encoding-type", "url", "")
     token = (query.get("continuation-token") or None) if is_v2 else None
     start_after = query.get("start-after" if is_v2 else "marker", "")
+    with_owners = not is_v2 or query.get("fetch-owner", "").lower() == "true"
 
     next_token = token
     while True:
@@ -39,6 +40,7 @@ async def answer_listing(request: StoreRequest) -> web.Response:
                 start_after,
                 # Even a page of no keys must find out whether the bucket may be listed.
                 max(1, min(max_keys, _PAGE_KEYS)),
+                with_owners,
             )
         )
         next_token = page.next_token
@@ -77,9 +79,10 @@ def _entry(listed: ListedObject, spell: Callable[[str], str]) -> str:
     storage_class = next(
         (value for name, value in info.headers if name.endswith("-storage-class")), "STANDARD"
     )
+    owner = f"<Owner>{elements(**dict(listed.owner))}</Owner>" if listed.owner else ""
     return (
         f"<Contents><Key>{as_text(spell(listed.key))}</Key>"
         f"<LastModified>{iso_date(int(info.modified_at))}</LastModified>"
-        f"<ETag>{as_text(info.etag)}</ETag><Size>{info.size}</Size>"
+        f"<ETag>{as_text(info.etag)}</ETag><Size>{info.size}</Size>{owner}"
         f"<StorageClass>{as_text(storage_class)}</StorageClass></Contents>"
     )

@@ -21,7 +21,7 @@ from cacheproxy._daemon.server.headers import (
 from cacheproxy._daemon.server.objects import Objects
 from cacheproxy._daemon.server.reply import Reply, next_piece
 from cacheproxy._daemon.server.requests import StoreRequest
-from cacheproxy._daemon.server.s3.requests import CUSTOMER_KEY, EXPECTED_OWNER
+from cacheproxy._daemon.server.s3.requests import CUSTOMER_KEY, EXPECTED_OWNER, READ_CONDITIONS
 from cacheproxy._daemon.server.statuses import OtherVersionError
 from cacheproxy._protocol.errors import (
     AccessDeniedError,
@@ -38,7 +38,7 @@ _PARAMETERS = frozenset({"versionId", "partNumber", *_OVERRIDES})
 # Only the origin can judge these.
 _FOR_THE_ORIGIN = CUSTOMER_KEY | {EXPECTED_OWNER}
 _AMZ = _FOR_THE_ORIGIN | {_CHECKSUM_MODE}
-_PASSED = _AMZ | {"range", "if-match", "if-none-match", "if-modified-since", "if-unmodified-since"}
+_PASSED = _AMZ | READ_CONDITIONS | {"range"}
 
 
 async def read(request: StoreRequest) -> web.StreamResponse:

@@ -47,6 +47,7 @@ _ACL = "x-amz-acl"
 _PRIVATE_ACLS = ("private", "bucket-owner-read", "bucket-owner-full-control")
 
 _CONDITIONS = frozenset({"if-match", "if-none-match"})
+READ_CONDITIONS = _CONDITIONS | {"if-modified-since", "if-unmodified-since"}
 _CHOICE_OF_CHECKSUM = frozenset({"x-amz-checksum-algorithm", "x-amz-checksum-type"})
 _NEW_OBJECT = CUSTOMER_KEY | {
     *CONTENT_HEADERS,
@@ -67,9 +68,7 @@ _SOURCE = frozenset(
         COPY_SOURCE,
         "x-amz-source-expected-bucket-owner",
         *(name.replace("x-amz", COPY_SOURCE) for name in CUSTOMER_KEY),
-        *(f"{COPY_SOURCE}-{name}" for name in _CONDITIONS),
-        f"{COPY_SOURCE}-if-modified-since",
-        f"{COPY_SOURCE}-if-unmodified-since",
+        *(f"{COPY_SOURCE}-{name}" for name in READ_CONDITIONS),
     }
 )
 _DIRECTIVES = frozenset({"x-amz-metadata-directive", "x-amz-tagging-directive"})

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import SubElement
 from aiohttp import web
 
 from cacheproxy._daemon.fill.checksums import Digest
-from cacheproxy._daemon.origin.refusals import no_such_upload
+from cacheproxy._daemon.origin.refusals import copying, no_such_upload
 from cacheproxy._daemon.origin.s3.origin import as_s3
 from cacheproxy._daemon.origin.s3.trailers import with_trailer
 from cacheproxy._daemon.origin.s3.writes import Acknowledgement, Headers, Result
@@ -20,9 +20,11 @@ from cacheproxy._daemon.server.requests import StoreRequest, part_number
 from cacheproxy._daemon.server.s3 import requests
 from cacheproxy._daemon.server.s3.documents import (
     DECLARATION,
+    REQUEST_ID,
     document,
     elements,
     inner_xml,
+    new_request_id,
     xml_response,
 )
 from cacheproxy._daemon.server.s3.lists import DELETIONS, PARTS, entries_xml, read_list
@@ -30,6 +32,7 @@ from cacheproxy._daemon.server.s3.payload import CHECKSUM_HEADERS, SHA256, Paylo
 from cacheproxy._daemon.server.s3.requests import CUSTOMER_KEY, object_url
 from cacheproxy._daemon.server.statuses import s3_status_of
 from cacheproxy._protocol.errors import CacheProxyError
+from cacheproxy._protocol.urls import ObjectUrl
 
 OnWait = Callable[[Headers], Awaitable[None]]
 
@@ -71,6 +74,15 @@ class _Write:
         ask = partial(self._writer.ask, method, self._url, self.headers, query, root_name, body)
         return await self._writes.send(self._url, partial(ask, on_wait=on_wait), slow=bool(on_wait))
 
+    def allow_source(self) -> list[ObjectUrl]:
+        """The objects whose absence would fail this copy."""
+        self._request.service.allow(source := requests.take_source(self.headers))
+        return [source, self._url] if "if-match" in self.headers else [source]
+
+    async def copy(self, root_name: str, sources: list[ObjectUrl], on_wait: OnWait) -> Result:
+        with copying(sources, self._url):
+            return await self.ask(root_name, None, on_wait)
+
     async def delete(self) -> web.Response:
         invite_body(self._request.http)
         send = partial(self._writer.send, "DELETE", self._url, self.headers, self._request.query)
@@ -89,12 +101,12 @@ async def put(request: StoreRequest) -> web.Response:
 
 async def copy(request: StoreRequest) -> web.StreamResponse:
     write = _Write(request, requests.COPY)
-    request.service.allow(requests.take_source(write.headers))
+    sources = write.allow_source()
     invite_body(request.http)
 
     async def work(on_wait: OnWait) -> Result:
         async with request.service.writes.changing(request.url):
-            return await write.ask("CopyObjectResult", None, on_wait)
+            return await write.copy("CopyObjectResult", sources, on_wait)
 
     return await _answer_slowly(request.http, work)
 
@@ -159,9 +171,9 @@ async def put_part(request: StoreRequest) -> web.Response:
 async def copy_part(request: StoreRequest) -> web.StreamResponse:
     write = _Write(request, requests.COPY_PART, *_OF_PART)
     part_number(request.query.get("partNumber", ""))
-    request.service.allow(requests.take_source(write.headers))
+    sources = write.allow_source()
     invite_body(request.http)
-    return await _answer_slowly(request.http, partial(write.ask, "CopyPartResult", None))
+    return await _answer_slowly(request.http, partial(write.copy, "CopyPartResult", sources))
 
 
 async def list_parts(request: StoreRequest) -> web.Response:
@@ -202,11 +214,13 @@ async def _answer_slowly(
     The first one commits us to a 200. As on S3, a failure after it is told in the body.
     """
     reply: Reply | None = None
+    request_id = new_request_id()
 
     async def on_wait(headers: Headers) -> None:
         nonlocal reply
         if reply is None:
-            lines = header_lines(_own(headers)) + "Content-Type: application/xml\r\n" + INERT_LINES
+            lines = header_lines([*_own(headers), (REQUEST_ID, request_id)])
+            lines += "Content-Type: application/xml\r\n" + INERT_LINES
             reply = Reply(request, 200, lines, None)
             reply.add(DECLARATION)
         reply.add(b" ")
@@ -217,7 +231,8 @@ async def _answer_slowly(
     except CacheProxyError as error:
         if reply is None:
             raise
-        body = document("Error", elements(Code=s3_status_of(error)[1], Message=str(error)))
+        code = s3_status_of(error)[1]
+        body = document("Error", elements(Code=code, Message=str(error), RequestId=request_id))
     else:
         if reply is None:
             return _answer_with(result)

@@ -204,6 +204,23 @@ def test_an_xml_upload_in_parts_shows_only_at_its_end(api, bucket):
     assert (api.names(), bucket.sent_bytes()) == (("a",), 0)
 
 
+def test_a_refused_copy_names_its_source(api, bucket, start_on_fake):
+    for port in (api, start_on_fake()):
+        port.simple("present", b"x")
+        named = {"x-goog-copy-source": f"{port.bucket}/absent"}
+        answers = [port.rewrite("absent", "target", verb) for verb in ("rewriteTo", "copyTo")]
+        answers.append(port.xml("PUT", "target", b"", named))
+        if port is api:  # fake-gcs-server has no move, and fails on such a compose.
+            answers.append(api.rewrite("absent", "target", "moveTo"))
+            answers.append(api.compose("target", "present", "absent"))
+        for answer in answers:
+            assert answer.status == 404
+            assert f"gs://{port.bucket}/absent' does not exist".encode() in answer.body
+            assert b"/target'" not in answer.body
+    bucket.inject(412)
+    assert "gs://data/present" in api.rewrite("present", "target").error["message"]
+
+
 def test_a_rewrite_may_take_several_calls(api, bucket):
     bucket.put("source", b"12345")
     first = api.rewrite("source", "a", maxBytesRewrittenPerCall=3).json()

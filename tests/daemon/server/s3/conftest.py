@@ -34,11 +34,21 @@ def s3(open_port) -> Port:
 
 
 @pytest.fixture
-def real(start_daemon, minio) -> InFrontOfMinio:
-    name = minio.new_bucket()
-    daemon = start_daemon(
-        LISTEN, f"--s3-endpoint={minio.endpoint}", f"--allow-write=s3://{name}/", signed=True
-    )
-    return InFrontOfMinio(
-        daemon, Port(daemon.context.addresses["s3"], name), Port(minio.endpoint, name)
-    )
+def start_on_minio(start_daemon, minio):
+    """In front of a new bucket, of which these prefixes may be read and written."""
+
+    def start(readable=None, writable="", *, versioned=False) -> InFrontOfMinio:
+        name = minio.new_bucket(versioned=versioned)
+        prefixes = {"--allow": readable, "--allow-write": writable}
+        flags = [f"{flag}=s3://{name}/{key}" for flag, key in prefixes.items() if key is not None]
+        daemon = start_daemon(LISTEN, f"--s3-endpoint={minio.endpoint}", *flags, signed=True)
+        return InFrontOfMinio(
+            daemon, Port(daemon.context.addresses["s3"], name), Port(minio.endpoint, name)
+        )
+
+    return start
+
+
+@pytest.fixture
+def real(start_on_minio) -> InFrontOfMinio:
+    return start_on_minio()

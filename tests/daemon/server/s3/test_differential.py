@@ -13,7 +13,7 @@ KEYS = ["a", "a b", "a+b", "d/#x", "d/q?x", "d/e/t%20f", "e/<&>", "e/漢字"]
 SIZES = [0, 1, 100, 100, 3000, 300_000, 4 * MIB + 1]
 HEADERS = (
     *("ETag", "Content-Length", "Content-Range", "Content-Type", "Content-Encoding"),
-    *("Cache-Control", "x-amz-meta-label", "x-amz-checksum-crc32"),
+    *("Cache-Control", "x-amz-meta-label", "x-amz-checksum-crc32", "x-amz-tagging-count"),
 )
 BYTES = random.Random(0).randbytes(6 * MIB)
 
@@ -34,6 +34,7 @@ class Operations:
 
     def pick(self) -> tuple[str, Operation]:
         kinds = [self.read] * 8 + [self.put] * 4 + [self.list] * 2
+        kinds += [self.tags, self.attributes, self.versions, self.uploads]
         kind = self._chance.choice([*kinds, self.copy, self.upload, self.delete, self.delete_many])
         key = self._chance.choice(KEYS)
         return f"{kind.__name__} {key!r}", kind(key)
@@ -56,7 +57,7 @@ class Operations:
         def operation(port):
             answer = port.send(method, key, None, headers)
             if answer.status >= 300:
-                return outcome(answer)
+                return *outcome(answer), answer.headers["x-amz-delete-marker"]
             return *seen(answer, *HEADERS), md5(answer.body)
 
         return operation
@@ -65,6 +66,7 @@ class Operations:
         chance, body = self._chance, self._body()
         headers = {"x-amz-meta-label": str(chance.random()), "Cache-Control": "max-age=5"}
         headers["Content-Type"] = chance.choice(["text/plain", "image/png"])
+        headers |= chance.choice([{}, {"x-amz-tagging": f"n={chance.randrange(9)}&a%20b=c"}])
         form = chance.choice(["plain", "chunked", "crc32", "wrong md5"])
         if form == "chunked":
             body, framing = aws_chunked(body)
@@ -84,20 +86,67 @@ class Operations:
             "delimiter": chance.choice(["", "/"]),
             "max_keys": chance.choice([1, 2, 1000]),
         }
-        is_v2 = chance.random() < 0.5
+        is_v2, fetch_owner = chance.random() < 0.5, chance.choice(["true", "false"])
 
         def operation(port):
-            entries, more = [], {"list_type": 2} if is_v2 else {}
+            entries, more = [], {"list_type": 2, "fetch_owner": fetch_owner} if is_v2 else {}
             while True:
                 page = port.get(**query, **more)
                 fields = [texts(page, "Contents", name) for name in ("Key", "Size", "ETag")]
                 entries += [*zip(*fields, strict=True), *texts(page, "CommonPrefixes", "Prefix")]
+                entries += texts(page, "Contents", "Owner", "ID")
                 if texts(page, "IsTruncated") == ["false"]:
                     return page.status, entries
                 if is_v2:
                     more["continuation_token"] = texts(page, "NextContinuationToken")[0]
                 else:
                     more["marker"] = texts(page, "NextMarker")[0]
+
+        return operation
+
+    def tags(self, key):
+        return lambda port: self._result(port.get(key, tagging=""), "TagSet", "Tag", "*")
+
+    def attributes(self, key):
+        names = ["ETag", "Checksum", "ObjectParts", "StorageClass", "ObjectSize"]
+        headers = {"x-amz-object-attributes": ",".join(self._chance.sample(names, 3))}
+        headers |= self._maybe("If-Match", "If-None-Match", key=key)
+
+        def operation(port):
+            answer = port.get(key, headers, attributes="")
+            return *outcome(answer), answer.status == 200 and answer.body
+
+        return operation
+
+    def versions(self, key):
+        query = {"prefix": key[: self._chance.randrange(3)], "versions": ""}
+        query["delimiter"] = self._chance.choice(["", "/"])
+        query["max_keys"] = self._chance.choice([5, 1000])
+        paths = [("Version", name) for name in ("Key", "ETag", "IsLatest")]
+        paths += [("DeleteMarker", "Key"), ("CommonPrefixes", "Prefix"), ("Version", "Owner", "ID")]
+
+        def operation(port):
+            entries, more = [], {}
+            while True:
+                page = port.get(**query, **more)
+                entries.append([texts(page, *path) for path in paths])
+                if texts(page, "IsTruncated") == ["false"]:
+                    return page.status, entries
+                more["key_marker"] = texts(page, "NextKeyMarker")[0]
+                more["version_id_marker"] = texts(page, "NextVersionIdMarker")[0]
+
+        return operation
+
+    def uploads(self, key):
+        prefix = self._chance.choice(["", key])
+
+        def operation(port):
+            port.start_upload(key)
+            # With no prefix, MinIO would add the uploads of its other buckets.
+            asked = KEYS if port is self._reference and not prefix else [prefix]
+            pages = [port.get(uploads="", prefix=each) for each in asked]
+            keys = [key for page in pages for key in texts(page, "Upload", "Key")]
+            return pages[0].status, sorted(keys)
 
         return operation
 
@@ -135,9 +184,10 @@ class Operations:
         return *outcome(answer), texts(answer, *path)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_the_daemon_answers_as_the_origin_does(real, minio, seed):
-    reference = Port(minio.endpoint, minio.new_bucket())
+@pytest.mark.parametrize(("seed", "versioned"), [(0, False), (1, True)])
+def test_the_daemon_answers_as_the_origin_does(start_on_minio, minio, seed, versioned):
+    real = start_on_minio(versioned=versioned)
+    reference = Port(minio.endpoint, minio.new_bucket(versioned=versioned))
     operations, statuses = Operations(seed, reference), Counter()
     for step in range(250):
         name, operation = operations.pick()

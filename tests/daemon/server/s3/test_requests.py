@@ -7,6 +7,7 @@ from tests.support.daemons import exchange
 PARAMETERS = [
     *("uploadId", "uploads", "partNumber", "versionId", "delete", "location", "prefix", "marker"),
     *("max-keys", "response-content-type", "x-amz-meta-a", "x-amz-meta-%0A", "x-amz-copy-source"),
+    *("versions", "tagging", "attributes", "key-marker", "fetch-owner"),
 ]
 HEADERS = [
     *("Range", "If-Match", "Content-Type", "Content-Encoding", "Content-MD5", "x-amz-meta-a"),

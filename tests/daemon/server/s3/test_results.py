@@ -32,4 +32,7 @@ def test_a_slow_copy_shows_life_and_then_tells_how_it_ended(open_port, ending, r
                 copying.sendall(ending)
             answer = begun.result()
             assert (answer.status, answer.headers["x-amz-version-id"]) == (200, "7")
-            assert ElementTree.fromstring(answer.read()).tag.rpartition("}")[2] == root
+            result = ElementTree.fromstring(answer.read())
+            assert result.tag.rpartition("}")[2] == root
+            if root == "Error":
+                assert result.find("RequestId").text == answer.headers["x-amz-request-id"]

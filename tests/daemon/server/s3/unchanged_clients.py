@@ -1,7 +1,7 @@
 """Ordinary use of each S3 client. Run as ``unchanged_clients.py CLIENT BUCKET``.
 
-Only variables point a client at the daemon. Each reads ``given/``, which the test has put there,
-and leaves LARGE at ``written/large``.
+Only variables point a client at the daemon. Most read ``given/``, which the test has put there,
+and leave LARGE at ``written/large``.
 """
 
 import io
@@ -55,6 +55,29 @@ def use_s3fs(bucket):
     fs.mv(f"{bucket}/scratch/a", f"{bucket}/scratch/b")
     assert fs.cat(f"{bucket}/scratch/b") == b"a"
     fs.rm(f"{bucket}/scratch", recursive=True)
+
+
+def use_s3fs_versions(bucket):
+    import s3fs
+
+    fs, path = s3fs.S3FileSystem(version_aware=True), f"{bucket}/set/a b"
+    assert fs.is_bucket_versioned(bucket)
+    fs.pipe_file(path, b"old", Tagging="split=train")
+    [old] = fs.ls(f"{bucket}/set", detail=True)
+    assert fs.get_tags(path) == {"split": "train"}
+    fs.pipe_file(path, b"newer")
+    assert [version["Size"] for version in fs.object_version_info(path)] == [5, 3]
+    assert len(fs.ls(f"{bucket}/set", versions=True, refresh=True)) == 2
+    with fs.open(path) as new, fs.open(path, version_id=old["VersionId"]) as file:
+        assert (new.read(), file.read()) == (b"newer", b"old")
+    fs.rm(path)
+    assert not fs.exists(path)
+    with fs.open(path, version_id=old["VersionId"]) as file:
+        assert file.read() == b"old"
+    fs.call_s3("create_multipart_upload", Bucket=bucket, Key="set/crashed")
+    assert [upload["Key"] for upload in fs.list_multipart_uploads(bucket)] == ["set/crashed"]
+    fs.clear_multipart_uploads(bucket)
+    assert fs.list_multipart_uploads(bucket) == []
 
 
 def use_smart_open(bucket):
