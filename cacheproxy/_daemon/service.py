@@ -145,11 +145,6 @@ class CacheService:
             fill_memory_bytes=self.memory.used_bytes,
         )
 
-    async def keep_house(self) -> None:
-        """One tick's upkeep, now."""
-        await self._tend_jobs()
-        await self._storage.keep_house()
-
     def _assemble(self, freshness: Freshness) -> None:
         settings, counters, clock, tasks = self.settings, self.counters, self.clock, self._tasks
         origins, access, memory = self.origins, self._access, self.memory

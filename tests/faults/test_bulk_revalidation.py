@@ -81,7 +81,7 @@ def test_no_fault_of_the_disk_shows(bucket, start_daemon, disk, monkeypatch, tim
         disk.fail(EVERYTHING, errno.EIO, nth=nth, times=times)
         tour(bucket, daemon, "s3", f"{nth}/")
         disk.heal()
-        daemon.call(daemon.service.keep_house)
+        daemon.keep_house()
         assert_sound(daemon)
         if not disk.fired:
             break

@@ -74,12 +74,12 @@ def test_one_file_that_cannot_be_deleted_does_not_end_caching(bucket, daemon):
     path.mkdir()
     daemon.request("POST", "/v1/evict", {"prefix": "s3://data/"})
     for _ in range(3):
-        daemon.call(daemon.service.keep_house)
+        daemon.keep_house()
         daemon.call(daemon.service.cache.settle)
     assert metric(daemon, "disk_errors_total") == 1, "each error makes the disk rest"
     caches_again(daemon, bucket)
     path.rmdir()
-    daemon.call(daemon.service.keep_house)
+    daemon.keep_house()
 
 
 def test_a_shortage_of_descriptors_fails_no_read(bucket, daemon, disk):
@@ -125,9 +125,7 @@ def test_a_catalogue_that_cannot_be_written_fails_no_read_and_catches_up(
     with monkeypatch.context() as patch:
         patch.setattr(Catalogue, "write", full)
         cache(daemon, bodies)
-        eventually(
-            lambda: daemon.call(daemon.service.keep_house) or metric(daemon, "disk_errors_total")
-        )
+        eventually(lambda: daemon.keep_house() or metric(daemon, "disk_errors_total"))
         assert not wrong_among(daemon, bodies)
     daemon.restart()
     bucket.reset_counts()
@@ -180,12 +178,10 @@ def test_the_floor_of_free_space_is_left_to_the_disks_other_users(
     room = Folder.room
     with monkeypatch.context() as patch:
         patch.setattr(Folder, "room", lambda self: room(self)._replace(free_bytes=10**6))
-        eventually(
-            lambda: daemon.call(daemon.service.keep_house) or not block_files(daemon.cache_dir)
-        )
+        eventually(lambda: daemon.keep_house() or not block_files(daemon.cache_dir))
         cache(daemon, bodies)
         assert not block_files(daemon.cache_dir)
-    daemon.call(daemon.service.keep_house)
+    daemon.keep_house()
     caches_again(daemon, bucket)
 
 

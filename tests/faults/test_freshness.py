@@ -206,10 +206,10 @@ def test_an_idle_job_expires_and_then_keeps_nothing_fresh(bucket, start, clock):
     bucket.put("d/k", b"new")
     for _ in range(2):
         clock.advance(400)
-        daemon.call(daemon.service.keep_house)
+        daemon.keep_house()
         assert read(daemon, URL) == b"old"
     clock.advance(501)
-    daemon.call(daemon.service.keep_house)
+    daemon.keep_house()
     assert daemon.get(f"/v1/manifests/{manifest}").error["code"] == "manifest_not_found"
     assert read(daemon, URL) == b"new"
 

@@ -166,7 +166,7 @@ def test_files_that_are_damaged_or_removed_under_a_running_daemon_fail_no_read(
             damage(path, harm)
     else:
         shutil.rmtree(daemon.cache_dir)
-    daemon.call(daemon.service.keep_house)
+    daemon.keep_house()
     cache(daemon, bodies)
     assert {attempt(daemon, url).headers["X-Cache"] for url in bodies} == {"hit"}
 

@@ -253,7 +253,7 @@ class Model(RuleBasedStateMachine):
     @rule(share=st.sampled_from([0.6, 1.1]), then=st.lists(urls, unique=True))
     def wait(self, share, then):
         self.clock.advance(share * TTL_S)
-        self.daemon.call(self.daemon.service.keep_house)
+        self.daemon.keep_house()
         for url in then:
             self.read(url, None, False)
 
@@ -312,7 +312,7 @@ class Model(RuleBasedStateMachine):
     def heal(self):
         self.bucket.clear_faults()
         self.disk.heal()
-        self.daemon.call(self.daemon.service.keep_house)
+        self.daemon.keep_house()
 
     def learn(self, url):
         del self.allowed[url][:-1]

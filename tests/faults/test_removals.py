@@ -49,7 +49,7 @@ def test_a_removed_folder_gets_its_lock_and_catalogue_back(bucket, daemon, start
     removed.rename(daemon.cache_dir.with_name("removed"))
     cache(daemon, new)
     eventually((daemon.cache_dir / (part or "catalogue-v1/cache.db")).exists)
-    daemon.call(daemon.service.keep_house)
+    daemon.keep_house()
     with pytest.raises(StartupError, match="another cacheproxy"):
         start_daemon(cache_dir=daemon.cache_dir)
     assert metric(daemon, "cache_blocks") == (10 if part else 5)
@@ -73,18 +73,18 @@ def test_a_daemon_that_lost_its_folder_to_another_stays_out_until_it_is_free(
     monkeypatch.setattr("cacheproxy._daemon.cache.index._ADMISSION_PATIENCE_S", 0.01)
     first, ours, theirs = start_daemon(), put_many(bucket, 3), put_many(bucket, 2, prefix="t/")
     loaded(first)
-    first.call(first.service.keep_house)
+    first.keep_house()
     shutil.rmtree(first.cache_dir)
     second = start_daemon(cache_dir=first.cache_dir)
     cache(second, theirs)
-    first.call(first.service.keep_house)
+    first.keep_house()
     cache(first, ours)
     second.restart()
     assert refetched_bytes(second, bucket, theirs) == 0
     assert len(block_files(first.cache_dir)) == len(theirs)
 
     second.stop()
-    first.call(first.service.keep_house)
+    first.keep_house()
     cache(first, ours)
     assert len(block_files(first.cache_dir)) == len(ours)
     assert refetched_bytes(first, bucket, ours) == 0

@@ -142,6 +142,11 @@ class Daemon:
 
         return Metrics(self.get("/metrics").body.decode())
 
+    def keep_house(self) -> None:
+        """One tick's upkeep, now."""
+        self.call(self.service._tend_jobs)
+        self.call(self.service._storage.keep_house)
+
     def settle(self) -> None:
         """Wait until no answer and no fill is under way, so what was read is on the disk."""
         eventually(

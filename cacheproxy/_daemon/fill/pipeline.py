@@ -6,7 +6,7 @@ before it finds room for them, and checks a large object as a whole.
 
 import asyncio
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import closing
 from typing import NamedTuple
 
 from cacheproxy._daemon.access import AllowedUrl
@@ -49,19 +49,18 @@ async def open_block(
 
 
 async def run_fill(
-    transfer: Transfer, known: ObjectInfo, index: int, on_bytes: OnBytes | None = None
+    transfer: Transfer, known: ObjectInfo, index: int, on_bytes: OnBytes | None, retries: int = 0
 ) -> FillResult:
     """Take a block from ``transfer``, which stands at its start and stays open."""
-    with ExitStack() as retries:
-        # Nothing of a small object is served before it is verified, so it can start again.
-        for _ in range(_CORRUPT_RETRIES if known.size <= BLOCK_BYTES else 0):
-            with suppress(IntegrityError):
-                return await _receive(transfer, known, index, on_bytes)
-            retries.close()
-            transfer.client.counters.retries += 1
-            transfer = await open_block(transfer.client, transfer.url, known, index)
-            retries.callback(transfer.close)
+    try:
         return await _receive(transfer, known, index, on_bytes)
+    except IntegrityError:
+        # Nothing of a small object is served before it is verified, so it can start again.
+        if known.size > BLOCK_BYTES or retries == _CORRUPT_RETRIES:
+            raise
+    transfer.client.counters.retries += 1
+    with closing(await open_block(transfer.client, transfer.url, known, index)) as again:
+        return await run_fill(again, known, index, on_bytes, retries + 1)
 
 
 def digest_for(info: ObjectInfo) -> Digest:

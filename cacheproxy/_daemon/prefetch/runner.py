@@ -124,11 +124,12 @@ class Runner:
     def start_in_workers(
         self, first: Prefetch, entries: list[Entry], priority: Priority, room_bytes: int
     ) -> bool:
-        """Start such entries, for which room has been made. False if there is no memory."""
+        """Start such entries, for which room has been made. False with no worker or memory."""
         memory, size = self._fetcher.memory, len(entries) * room_bytes
         # Unlike the daemon's own requests, these hold memory while their bucket is silent.
         is_within_share = self._in_workers_bytes + size <= memory.background_bytes // 2
-        if not (is_within_share and memory.try_take(size, background=True)):
+        may_start = is_within_share and self._fetcher.workers.ready
+        if not (may_start and memory.try_take(size, background=True)):
             return False
         self._in_workers_bytes += size
         client, held_bytes = self._fetcher.origins.client(first.url), 0

@@ -8,7 +8,7 @@ from itertools import count
 from operator import attrgetter
 from typing import Literal, cast
 
-from cacheproxy._daemon.access import Access
+from cacheproxy._daemon.access import Access, AllowedUrl
 from cacheproxy._daemon.blocks import block_length
 from cacheproxy._daemon.cache.index import CacheIndex, Reservation
 from cacheproxy._daemon.counters import Counters
@@ -62,7 +62,7 @@ class Scheduler:
         self._origins = self._fetcher.origins
         self._timer: asyncio.TimerHandle | None = None
         self._reads_seen = 0
-        self._short_turns = 0
+        self._short_turns = self._steps_left = 0
         self._lag_s = 0.0
         # Each job's lead and each bucket's width, as found in this turn.
         self._leads: dict[Lease, int] = {}
@@ -112,9 +112,11 @@ class Scheduler:
         for lease in leases:
             if (first := lease.plans[0]).forget_the_past():
                 first.pages.forget_before(first.cursor.base)
-        for _ in range(self._steps()):
+        self._steps_left = self._steps()
+        while leases and self._steps_left > 0:
             while leases and not self._advance(lease := min(leases, key=attrgetter("in_flight"))):
                 leases.remove(lease)
+            self._steps_left -= 1
             if len(self._leads) > 1:
                 self._leads[lease] = _lead_bytes(lease)
         return bool(leases) or is_indexing or is_tidying
@@ -176,34 +178,38 @@ class Scheduler:
         is_fetch = cached is None or self._fetcher.is_missing(cached, start // BLOCK_BYTES)
         if is_fetch and window.is_in_no_hurry(manifest, job.in_flight, job.latency_s):
             return "busy"
-        prefetch = Prefetch(manifest, position, entry, url)
-        reservation = Reservation(priority, ahead=True)
-        if is_fetch:
-            run = self._for_workers(prefetch, likely_bytes)
-            if obstacle := self._find_room(prefetch, priority, likely_bytes, len(run) or 1):
-                return obstacle
-            space = self._cache.space
-            fits = run and space.fits(len(run) * space.charge(text, likely_bytes), len(run))
-            if fits and self._runner.start_in_workers(prefetch, run, priority, likely_bytes):
-                cursor.schedule(position, len(run))
-                return "moved"
-            reservation = self._cache.reserve(priority, text, likely_bytes)
-        cursor.schedule(position)
-        self._runner.start_entry(prefetch, reservation)
+        first = Prefetch(manifest, position, entry, url)
+        if not is_fetch:
+            cursor.schedule(position)
+            self._runner.start_entry(first, Reservation(priority, ahead=True))
+            return "moved"
+        run = self._run_from(first, likely_bytes)
+        if obstacle := self._find_room(first, priority, likely_bytes, len(run) or 1):
+            return obstacle
+        space = self._cache.space
+        if not space.fits(len(run) * space.charge(text, likely_bytes), len(run)):
+            run = []
+        cursor.schedule(position, len(run) or 1)
+        if run and self._runner.start_in_workers(first, run, priority, likely_bytes):
+            return "moved"
+        self._steps_left -= len(run[1:])
+        for at, each in enumerate(run or [entry], position):
+            prefetch = Prefetch(manifest, at, each, AllowedUrl(parse_url(url_of(each))))
+            self._runner.start_entry(prefetch, self._cache.reserve(priority, text, likely_bytes))
         return "moved"
 
-    def _for_workers(self, first: Prefetch, size: int) -> list[Entry]:
-        """The entries from ``first`` on that fill workers should take in one step."""
+    def _run_from(self, first: Prefetch, size: int) -> list[Entry]:
+        """The small, unknown entries from ``first`` on that one decision starts. Maybe none."""
         manifest, position = first.manifest, first.position
         # Without a size to go by, the reservation is a guess that a worker could not keep to. Of
         # a large object, workers take the blocks that follow the first.
         if not manifest.job.sized or manifest.job.likely_bytes > BLOCK_BYTES:
             return []
-        if not self._fetcher.workers.can_take_orders():
-            return []
         settings, space = self._origins.settings, self._cache.space
         is_rationed = (settings.prefetch_bytes_per_s, settings.prefetch_job_bytes) != (None, None)
         most = 1 if is_rationed else window.longest_run(size, space.limit_bytes, space.files)
+        if not self._fetcher.workers.can_take_orders():
+            most = min(most, self._steps_left)
         entries = self._new_entries(manifest, position, min(most, self._spare_requests(first.url)))
         return entries[: self._runner.count_unknown(entries, first.url)]
 

@@ -91,7 +91,8 @@ class Reader(Sources):
         """Each object's only block, if it is a hit until then."""
         for expected, run in self.accounting.runs(urls, job):
             since = expected and expected.since
-            yield from [self._only_block(url, until, since, most_bytes) for url in urls[run]]
+            for url in urls[run]:
+                yield self._only_block(url, until, since, most_bytes)
 
     async def stat(
         self, asked: ObjectUrl, *, fresh: bool = False, complete: bool = False

@@ -40,7 +40,7 @@ def pass_time(start_daemon):
     def advance(seconds):
         nonlocal ahead_s
         ahead_s += seconds
-        advance.daemon.call(advance.daemon.service.keep_house)
+        advance.daemon.keep_house()
 
     advance.daemon = start_daemon("--ttl=1s", clock=lambda: time.time() + ahead_s)
     return advance

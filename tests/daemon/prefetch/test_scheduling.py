@@ -40,7 +40,7 @@ def test_a_key_that_stays_refused_is_given_up(bucket, daemon):
     for url in others:
         settled(daemon, manifest)
         Client(daemon.url).read(url)
-        daemon.call(daemon.service.keep_house)
+        daemon.keep_house()
     assert settled(daemon, manifest)["failed"] == 2
     assert bucket.count("get", "train/00000") == 1 + MOST_SETBACKS
     assert bucket.count("get", "absent") == 1

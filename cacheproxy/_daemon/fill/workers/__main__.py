@@ -84,7 +84,7 @@ class Worker:
             if excess_bytes and not await self._take_memory(excess_bytes):
                 return Outcome(order.file_id)
             try:
-                info, crcs, block, _ = await run_fill(transfer, known, index)
+                info, crcs, block, _ = await run_fill(transfer, known, index, None)
             finally:
                 self._unsent_bytes += excess_bytes
         body = cast(bytes, block)

@@ -294,7 +294,7 @@ def test_an_abandoned_upload_expires(bucket, start_daemon, store):
     part = upload.put(1, 0, noise(5 * MIB))
     assert daemon.service.cache.space.used_bytes > 5 * MIB
     now[0] += ABANDONED_AFTER_S + 1
-    daemon.call(daemon.service.keep_house)
+    daemon.keep_house()
     assert daemon.service.cache.space.used_bytes == 0
     eventually(lambda: any(it.method == "DELETE" and it.status for it in bucket.log))
     assert upload.finish([part]).error["code"] == "upload_not_found"
@@ -361,12 +361,12 @@ def test_an_idle_upload_gives_way_to_reads_and_can_still_be_finished(bucket, sta
     body, upload, dataset = noise(10 * MIB), Upload(daemon, store), put_many(bucket, 10, MIB)
     parts = [upload.put(n + 1, n * 5 * MIB, body[n * 5 * MIB :][: 5 * MIB]) for n in range(2)]
     now[0] += 60
-    daemon.call(daemon.service.keep_house)
+    daemon.keep_house()
     assert daemon.service.cache.space.used_bytes > 10 * MIB, "nobody needs the room yet"
     for _ in range(3):
         bucket.reset_counts()
         cache(daemon, dataset)
-        daemon.call(daemon.service.keep_house)
+        daemon.keep_house()
     assert bucket.sent_bytes() == 0
     assert upload.finish(parts).status == 200
     assert stored(bucket) == read(daemon, upload.url) == body
@@ -399,7 +399,7 @@ def test_an_upload_with_a_request_under_way_is_not_idle(bucket, start_daemon, ba
         now[0] += 60
         assert not wrong_among(daemon, put_many(bucket, 15, MIB))
         eventually(lambda: daemon.service.counters.evicted_blocks)
-        daemon.call(daemon.service.keep_house)
+        daemon.keep_house()
     assert (done.result() or upload.finish(parts)).status == 200
     assert (read(daemon, upload.url), bucket.sent_bytes("w/a")) == (body, 0)
 
