@@ -1,22 +1,9 @@
 """What can be set in the service."""
 
-import os
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct, field
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def default_fill_workers(cores: int) -> int:
-    return min(8, cores // 4) if cores >= 8 else 0
-
-
-def default_fill_memory_bytes(workers: int) -> int:
-    return (96 + 32 * workers) * 2**20
 
 
 class OriginSettings(Struct, frozen=True, kw_only=True):
@@ -56,7 +43,7 @@ class ServiceSettings(Struct, frozen=True, kw_only=True):
     progress_timeout_s: float = 10.0
     # How long a read may go without progress, over all its attempts.
     read_deadline_s: float = 30.0
-    fill_memory_bytes: int = default_fill_memory_bytes(0)
+    fill_memory_bytes: int = 96 * 2**20
     fill_workers: int = 0
 
     prefetch_requests: int = 384

@@ -11,15 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cacheproxy._daemon.config import values
+from cacheproxy._daemon.config import machine, values
 from cacheproxy._daemon.config.table import SECTIONS, SETTINGS, VARIABLE_PREFIX, Setting, Settings
-from cacheproxy._daemon.settings import (
-    OriginSettings,
-    ServiceSettings,
-    cores,
-    default_fill_memory_bytes,
-    default_fill_workers,
-)
+from cacheproxy._daemon.settings import OriginSettings, ServiceSettings
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.urls import shown
 
@@ -71,8 +65,10 @@ def load_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> 
         fields[setting.owner][field] = value
     if "cache_dir" not in fields[ServiceSettings]:
         fields[ServiceSettings]["cache_dir"] = _default_cache_dir(environment)
-    workers = fields[ServiceSettings].setdefault("fill_workers", default_fill_workers(cores()))
-    fields[ServiceSettings].setdefault("fill_memory_bytes", default_fill_memory_bytes(workers))
+    chosen, cores = fields[ServiceSettings], machine.cores()
+    workers = chosen.setdefault("fill_workers", machine.default_fill_workers(cores))
+    memory_bytes = machine.default_fill_memory_bytes(cores, workers, machine.memory_bytes())
+    chosen.setdefault("fill_memory_bytes", memory_bytes)
     service = ServiceSettings(
         origin=OriginSettings(**fields[OriginSettings]), **fields[ServiceSettings]
     )

@@ -110,7 +110,7 @@ SECTIONS: dict[str, tuple[Setting, ...]] = {
                 "planned is LRU plus what manifests tell; lru is LRU alone"),
         Setting("fill-memory", "fill_memory_bytes", values.POSITIVE_SIZE,
                 "the memory for bytes on their way from the origin",
-                "96MiB, and 32MiB for each fill worker"),
+                "96MiB to 1GiB, by the machine"),
         Setting("fill-workers", "fill_workers", values.COUNT_OR_ZERO,
                 "processes that prefetch beside the daemon's own; 0 for none",
                 "by the number of cores"),

@@ -3,7 +3,6 @@
 from cacheproxy._daemon.blocks import block_count
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
-_MOST_BLOCKS_AHEAD = 17
 _FIRST_BLOCKS_AHEAD = 3
 _SEQUENTIAL_AFTER_BYTES = 2**20
 _MOST_RUNS = 1024
@@ -29,13 +28,12 @@ class Runs:
 
 
 def blocks_ahead(
-    position: int, read: range, size: int, earlier_bytes: int, capacity_bytes: int
+    position: int, read: range, size: int, earlier_bytes: int, room_bytes: int
 ) -> range:
     """The blocks to have under way while a read of these bytes is at ``position``."""
     index = position // BLOCK_BYTES
     run_blocks = (earlier_bytes + position - read.start) // BLOCK_BYTES
-    # More than a share of the cache would be evicted before it is read.
-    most = min(_MOST_BLOCKS_AHEAD, capacity_bytes // (4 * BLOCK_BYTES))
+    most = room_bytes // BLOCK_BYTES
     stop = min(block_count(read.stop), index + 1 + min(most, _FIRST_BLOCKS_AHEAD + 3 * run_blocks))
     if earlier_bytes >= _SEQUENTIAL_AFTER_BYTES:
         stop = max(stop, min(block_count(size), index + 1 + min(most, 1 + 2 * run_blocks)))

@@ -118,12 +118,12 @@ def longest_run(reserved_bytes_each: int, capacity_bytes: int, cached_files: int
     return max(1, int(min(_LONGEST_RUN, fitting, cached_files / 32)))
 
 
-def most_probes(job: Job, capacity_bytes: int) -> int | None:
+def most_probes(job: Job, capacity_bytes: int, memory_bytes: int) -> int | None:
     """A bound on first blocks in flight, so that shards arrive one after another."""
     if not job.sized:
         return max(1, min(_PROBES_BEFORE_SIZES, capacity_bytes // (2 * _LONGEST_ANSWER_BYTES)))
     if job.likely_bytes > BLOCK_BYTES:
-        return max(2, 32 * BLOCK_BYTES // job.likely_bytes)
+        return max(2, memory_bytes * 4 // 3 // job.likely_bytes)
     return None
 
 

@@ -172,7 +172,8 @@ class Scheduler:
             cursor.schedule(position)
             manifest.note_failure(position, Failure(text, error.code, str(error)), None)
             return "moved"
-        most_probes = window.most_probes(job, self._cache.space.limit_bytes)
+        memory_bytes = self._fetcher.memory.limit_bytes
+        most_probes = window.most_probes(job, self._cache.space.limit_bytes, memory_bytes)
         if self._spare_requests(url) <= 0 or (most_probes and job.probes >= most_probes):
             return "busy"
         is_fetch = cached is None or self._fetcher.is_missing(cached, start // BLOCK_BYTES)

@@ -34,8 +34,11 @@ class Progress:
 
     def read_ahead(self, position: int) -> None:
         if (size := self._cached.size) > BLOCK_BYTES:
-            read, limit_bytes = range(self.start, self.end), self._sources.cache.space.limit_bytes
-            self._unstarted = blocks_ahead(position, read, size, self._earlier_bytes, limit_bytes)
+            # More than a share of the cache would be evicted before it is read.
+            cache_bytes = self._sources.cache.space.limit_bytes // 4
+            memory_bytes = self._sources.fetcher.memory.background_bytes - BLOCK_BYTES
+            read, room_bytes = range(self.start, self.end), min(cache_bytes, memory_bytes)
+            self._unstarted = blocks_ahead(position, read, size, self._earlier_bytes, room_bytes)
             self._start_ahead()
 
     def _catching_up(self) -> AbstractContextManager[None]:

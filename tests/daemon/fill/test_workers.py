@@ -11,7 +11,6 @@ import pytest
 
 from cacheproxy import Client
 from cacheproxy._daemon.fill.workers import pool
-from cacheproxy._daemon.settings import default_fill_workers
 from cacheproxy._daemon.store.files import StoredFile
 from cacheproxy._demo.bucket import Synthetic
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
@@ -53,10 +52,6 @@ def agents_for(bucket, prefix):
 
 def pids(daemon):
     return {worker.process.pid for worker in daemon.service.workers.ready}
-
-
-def test_the_default_suits_the_cores():
-    assert [default_fill_workers(cores) for cores in (1, 2, 4, 8, 16, 96)] == [0, 0, 0, 2, 4, 8]
 
 
 def test_workers_do_the_fetching_and_it_is_counted(daemon, bucket, store):

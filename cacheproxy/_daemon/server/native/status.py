@@ -7,10 +7,10 @@ from typing import Any
 
 from aiohttp import web
 
+from cacheproxy._daemon.config.machine import cores
 from cacheproxy._daemon.counters import OriginCounters
 from cacheproxy._daemon.server.native.metrics import exposition
 from cacheproxy._daemon.server.native.requests import NativeRequest
-from cacheproxy._daemon.settings import cores
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
