@@ -33,5 +33,5 @@ def default_fill_workers(cores: int) -> int:
 
 def default_fill_memory_bytes(cores: int, workers: int, memory_bytes: int) -> int:
     """A VM's network grows with its cores. 1 GiB keeps 140 blocks in flight, for 100 Gb/s."""
-    wanted = _LEAST_FILL_MEMORY_BYTES + (32 * workers + 8 * max(0, cores - 8)) * _MIB
+    wanted = _LEAST_FILL_MEMORY_BYTES + (48 * workers + 8 * max(0, cores - 8)) * _MIB
     return max(_LEAST_FILL_MEMORY_BYTES, min(wanted, 1024 * _MIB, memory_bytes // 8))

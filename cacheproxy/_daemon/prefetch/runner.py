@@ -127,7 +127,7 @@ class Runner:
         """Start such entries, for which room has been made. False with no worker or memory."""
         memory, size = self._fetcher.memory, len(entries) * room_bytes
         # Unlike the daemon's own requests, these hold memory while their bucket is silent.
-        is_within_share = self._in_workers_bytes + size <= memory.background_bytes // 2
+        is_within_share = self._in_workers_bytes + size <= memory.background_bytes * 2 // 3
         may_start = is_within_share and self._fetcher.workers.ready
         if not (may_start and memory.try_take(size, background=True)):
             return False

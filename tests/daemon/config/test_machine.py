@@ -14,7 +14,7 @@ MIB, GIB = 2**20, 2**30
 
 @pytest.mark.parametrize(
     ("cores", "memory_bytes", "workers", "fill_mib"),
-    [(2, 8 * GIB, 0, 96), (8, 32 * GIB, 2, 160), (96, 1024 * GIB, 8, 1024), (96, GIB, 8, 128)],
+    [(2, 8 * GIB, 0, 96), (8, 32 * GIB, 2, 192), (96, 1024 * GIB, 8, 1024), (96, GIB, 8, 128)],
 )
 def test_the_defaults_suit_the_cores_and_the_memory(cores, memory_bytes, workers, fill_mib):
     assert machine.default_fill_workers(cores) == workers

@@ -309,7 +309,7 @@ def test_unanswered_orders_leave_memory_to_other_prefetches(start_daemon, bucket
     with daemon.job, bucket.hold(op="get") as gate:
         daemon.job.extend(put(bucket, "silent", [200_000] * 100))
         gate.wait(80)
-        assert 0 < memory.used_bytes <= memory.background_bytes // 2
+        assert 0 < memory.used_bytes <= memory.background_bytes * 2 // 3
         assert memory.limit_bytes - memory.background_bytes == 8 * 2**20
 
 
