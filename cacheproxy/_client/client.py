@@ -24,7 +24,12 @@ from cacheproxy._client.tokens import find_token
 from cacheproxy._client.transfer import Transferred
 from cacheproxy._client.transport import Transport
 from cacheproxy._client.writing import ObjectWriter, TextWriter
-from cacheproxy._protocol.errors import CacheProxyError, InvalidRequestError, NotFoundError
+from cacheproxy._protocol.errors import (
+    BucketNotFoundError,
+    CacheProxyError,
+    InvalidRequestError,
+    NotFoundError,
+)
 from cacheproxy._protocol.globs import is_glob, no_match
 from cacheproxy._protocol.urls import parse_prefix
 
@@ -186,6 +191,8 @@ class Client:
         """False only if the origin says that the object is absent. Other failures raise."""
         try:
             self.stat(url, fresh=fresh)
+        except BucketNotFoundError:
+            raise
         except NotFoundError:
             return False
         return True

@@ -6,13 +6,13 @@ import resource
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from msgspec.structs import replace
+import msgspec
 
 from cacheproxy import __version__
 from cacheproxy._daemon.config.table import SETTINGS, Settings
-from cacheproxy._daemon.origin.identity import identity_of
+from cacheproxy._daemon.origin.identity import check_named_credentials, identity_of
 from cacheproxy._daemon.origin.registry import endpoint_of
 from cacheproxy._daemon.server.connections import Connections, connection_limit
 from cacheproxy._daemon.server.context import Context
@@ -25,11 +25,11 @@ from cacheproxy._daemon.server.native.front import MonitorFront, NativeFront
 from cacheproxy._daemon.server.s3.front import S3Front
 from cacheproxy._daemon.server.signatures import check_bearer, check_signature
 from cacheproxy._daemon.service import CacheService
-from cacheproxy._daemon.settings import OriginSettings
+from cacheproxy._daemon.settings import ServiceSettings
 from cacheproxy._daemon.sockets import bind, url_of
 from cacheproxy._daemon.tasks import Tasks
 from cacheproxy._daemon.tls import Certificate
-from cacheproxy._protocol.urls import STORES
+from cacheproxy._protocol.urls import STORES, printable
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +79,8 @@ async def serving(
             tls = {port: certificate.context for port in tcp if port.check_token}
 
         own_ports = tuple(bound.getsockname()[1] for bound in tcp.values())
-        origin = replace(settings.service.origin, own_ports=own_ports)
-        service = CacheService(replace(settings.service, origin=origin), clock)
+        service = CacheService(settings.service.with_own_ports(own_ports), clock)
+        origin_access = await asyncio.to_thread(_origin_access, service.settings)
         await service.start()
         stack.push_async_callback(service.close)
 
@@ -93,7 +93,7 @@ async def serving(
             history=History(service.counters),
             version=__version__,
             addresses={port.name: url_of(s, secure=port in tls) for port, s in sockets.items()},
-            origin_access=await asyncio.to_thread(_origin_access, origin),
+            origin_access=origin_access,
         )
         tasks.spawn(context.history.record())
 
@@ -128,8 +128,18 @@ async def _close(accepting: dict[Listener, asyncio.Server], connections: Connect
         await listener.shutdown(_HANDLER_EXIT_S)
 
 
-def _origin_access(origin: OriginSettings) -> dict[str, dict[str, str]]:
-    return {
-        store: {"endpoint": endpoint_of(origin, store), "identity": identity_of(origin, store)}
-        for store in STORES
-    }
+def _origin_access(settings: ServiceSettings) -> dict[str, Any]:
+    """Raises ``StartupError``."""
+    access: dict[str, Any] = {"buckets": {}}
+    for name, origin in settings.origins().items():
+        check_named_credentials(origin.table)
+        entry = {
+            "endpoint": endpoint_of(origin, name[:2]),
+            "identity": identity_of(origin, name[:2]),
+        }
+        if name in STORES:
+            access[name] = entry
+        else:
+            table = msgspec.to_builtins(origin.table, enc_hook=lambda path: printable(str(path)))
+            access["buckets"][name] = {**entry, "table": table}
+    return access

@@ -82,9 +82,13 @@ class CacheService:
         """Raises ``AccessDeniedError``. For a front that must refuse before it does more."""
         return self._access.allow(url, use)
 
-    def origin(self, store: str) -> Origin:
+    def origin(self, url: ObjectUrl) -> Origin:
         """For the calls that a front hands to ``forward`` or to ``writes``."""
-        return self.origins.by_store[store]
+        return self.origins.origin(url)
+
+    def allow_copy(self, source: ObjectUrl, target: ObjectUrl) -> None:
+        """Raises unless the source may be read, and the target's origin is the source's too."""
+        self.origins.check_copy(self.allow(source), target)
 
     async def forward(self, url: ObjectUrl, use: Use, call: Call[T]) -> T:
         """Ask what the cache cannot answer, with the usual retries, deadlines and counters."""
@@ -159,8 +163,8 @@ class CacheService:
         self.workers = fetcher.workers
 
         runner = Runner(cache, revalidator, finder, fetcher, tasks, clock)
-        with_tls = [s for s, url in self._storage.endpoints.items() if url.startswith("https:")]
-        scheduler = Scheduler(runner, cache, access, fetcher, tasks, counters, clock, with_tls)
+        endpoints = self._storage.endpoints
+        scheduler = Scheduler(runner, cache, access, fetcher, tasks, counters, clock, endpoints)
         jobs = self.jobs = Jobs(settings, scheduler, cache, clock)
         revalidator.on_change = jobs.note_change
         self._storage.on_admitting = scheduler.wake

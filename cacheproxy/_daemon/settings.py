@@ -4,11 +4,35 @@ from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
+
+from cacheproxy._protocol.urls import STORES
+
+
+class BucketTable(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What one bucket's table says that outranks the flags and the environment."""
+
+    # As in ``s3://bucket``. Empty for the buckets that have no table.
+    bucket: str = ""
+    endpoint: str | None = None
+    profile: str | None = None
+    credentials_file: Path | None = None
+    region: str | None = None
+    addressing: str | None = None
+
+    @property
+    def names_credentials(self) -> bool:
+        return bool(self.profile or self.credentials_file)
+
+    def source(self, key: str, flag: str | None = None) -> str:
+        """For a message: where a setting is made."""
+        return f'{key} in [buckets."{self.bucket}"]' if self.bucket else flag or f"--{key}"
 
 
 class OriginSettings(Struct, frozen=True, kw_only=True):
     s3_endpoint: str | None = None
     s3_region: str | None = None
+    s3_addressing: str | None = None
     gcs_endpoint: str | None = None
     anonymous: bool = False
     requester_pays: bool = False
@@ -16,6 +40,7 @@ class OriginSettings(Struct, frozen=True, kw_only=True):
     connect_timeout_s: float = 5.0
     # Where the daemon itself listens, so that it never takes itself for its origin.
     own_ports: tuple[int, ...] = (8470, 8471, 8472)
+    table: BucketTable = BucketTable()
 
 
 class ServiceSettings(Struct, frozen=True, kw_only=True):
@@ -31,6 +56,8 @@ class ServiceSettings(Struct, frozen=True, kw_only=True):
     eviction: Literal["planned", "lru"] = "planned"
 
     origin: OriginSettings = field(default_factory=OriginSettings)
+    # By URL, those that have a table. Read them through ``origins``.
+    buckets: dict[str, OriginSettings] = {}
     allow: tuple[str, ...] = ()
     allow_write: tuple[str, ...] = ()
 
@@ -50,3 +77,12 @@ class ServiceSettings(Struct, frozen=True, kw_only=True):
     prefetch_bytes_per_s: int | None = None
     prefetch_job_bytes: int | None = None
     auto_warm: tuple[str, ...] = ()
+
+    def origins(self) -> dict[str, OriginSettings]:
+        """By ``origin_name``: each store's, and that of each bucket with a table."""
+        ports = self.origin.own_ports
+        own = {name: replace(bucket, own_ports=ports) for name, bucket in self.buckets.items()}
+        return dict.fromkeys(STORES, self.origin) | own
+
+    def with_own_ports(self, ports: tuple[int, ...]) -> "ServiceSettings":
+        return replace(self, origin=replace(self.origin, own_ports=ports))

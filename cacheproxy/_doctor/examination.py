@@ -26,7 +26,7 @@ from cacheproxy._doctor.survey import Dataset, Survey, survey
 from cacheproxy._launch.requested import RequestedSettings
 from cacheproxy._launch.running import Running
 from cacheproxy._protocol.errors import CacheProxyError
-from cacheproxy._protocol.urls import ObjectUrl
+from cacheproxy._protocol.urls import ObjectUrl, bucket_of
 
 
 class Options(NamedTuple):
@@ -88,7 +88,7 @@ def _diagnose(
     machine: Machine,
     options: Options,
 ) -> Diagnosis:
-    origin = borrowed_origin(requested, daemon, url.store)
+    origin = borrowed_origin(requested, daemon, url)
     found = Diagnosis(
         url=str(url),
         endpoint=endpoint_of(origin, url.store),
@@ -98,7 +98,7 @@ def _diagnose(
     try:
         listed, found.region, found.speeds = uvloop.run(_measure(url, origin, options, timeout_s))
     except CacheProxyError as error:
-        found.findings = [failure_finding(error, url.store, found.identity, daemon)]
+        found.findings = [failure_finding(error, bucket_of(url), found.identity, daemon)]
         found.bottleneck = found.findings[0].kind
         return found
 
@@ -111,7 +111,7 @@ def _diagnose(
         *dataset_findings(listed.dataset, found.estimates, machine),
         *machine_findings(machine),
     ]
-    if daemon is not None and daemon.origin(url.store) == found.endpoint:
+    if daemon is not None and daemon.origin(bucket_of(url)) == found.endpoint:
         found.findings += daemon_access(daemon, url._replace(key=listed.sample[0].key))
     if worst := bottleneck_among(found.findings, found.estimates):
         found.bottleneck = worst.kind

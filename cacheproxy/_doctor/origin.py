@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 from cacheproxy._daemon.origin.base import Origin
-from cacheproxy._daemon.origin.registry import open_origins
+from cacheproxy._daemon.origin.registry import open_origin
 from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._launch.requested import RequestedSettings
 from cacheproxy._protocol.errors import OriginTimeoutError, OriginUnavailableError
@@ -29,7 +29,7 @@ def prepare_process(requested: RequestedSettings) -> None:
 
 @asynccontextmanager
 async def opened_origin(settings: OriginSettings, url: ObjectUrl) -> AsyncIterator[Origin]:
-    origin = open_origins(settings)[url.store]
+    origin = open_origin(settings, url.store)
     try:
         yield origin
     finally:

@@ -33,6 +33,10 @@ def overview(daemon: Running, before: Status) -> list[str]:
             (store, _origin(origin, before["origins"].get(store)))
             for store, origin in status["origins"].items()
         ),
+        *(
+            ("bucket", f"{name} from {daemon.origin(name)}, as {daemon.identity(name)}")
+            for name in daemon.buckets
+        ),
     ]
     lines = [printable(f"{name:<8} {text}") for name, text in fields]
     return [*lines, "", *_jobs(status["jobs"])] if status["jobs"] else lines

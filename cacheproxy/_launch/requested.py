@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from msgspec.structs import replace
-
 from cacheproxy._client.address import URL_VARIABLE, find_address
 from cacheproxy._daemon.config import values
 from cacheproxy._daemon.config.sources import load_settings
@@ -84,16 +82,17 @@ class RequestedSettings:
                     arguments.append(f"--{name}=127.0.0.1:0")
         return arguments
 
-    def origin(self, daemon: Running | None) -> OriginSettings:
-        """The origin settings, which pass over the variables that point at a daemon."""
+    def origin(self, daemon: Running | None, name: str = "s3") -> OriginSettings:
+        """Those of a store or a bucket's URL, which pass over variables that point at a daemon."""
+        service = self.settings.service
         ports = [urlsplit(url).port or 0 for url in self._fronts(daemon)]
-        origin = self.settings.service.origin
-        return replace(origin, own_ports=(*origin.own_ports, *ports))
+        origins = service.with_own_ports((*service.origin.own_ports, *ports)).origins()
+        return origins.get(name) or origins[name[:2]]
 
-    def endpoint(self, store: str, daemon: Running | None) -> str | None:
+    def endpoint(self, name: str, daemon: Running | None) -> str | None:
         """The origin that was asked for, if any was."""
-        origin = self.origin(daemon)
-        if origin.s3_endpoint if store == "s3" else origin.gcs_endpoint:
+        origin, store = self.origin(daemon, name), name[:2]
+        if origin.table.endpoint or (origin.s3_endpoint if store == "s3" else origin.gcs_endpoint):
             return endpoint_of(origin, store)
         inherited = endpoint_of(origin, store)
         return None if inherited in (DEFAULT_ENDPOINTS[store], *self._fronts(daemon)) else inherited
@@ -115,19 +114,21 @@ class RequestedSettings:
         return found
 
     def _origin_differences(self, daemon: Running, *, strict: bool) -> Iterator[Difference]:
-        origin = self.settings.service.origin
-        for store, name in _STORE_NAMES.items():
-            said, running = self.endpoint(store, daemon), daemon.origin(store)
+        buckets = {*self.settings.service.buckets, *(daemon.buckets if strict else ())}
+        for name in (*_STORE_NAMES, *sorted(buckets)):
+            origin, store = self.origin(daemon, name), name[:2]
+            title = _STORE_NAMES.get(name, name)
+            said, running = self.endpoint(name, daemon), daemon.origin(name)
             asked = said or DEFAULT_ENDPOINTS[store]
             if asked != running and (strict or said):
-                yield Difference(f"{name} origin", running, asked)
+                yield Difference(f"{title} origin", running, asked)
 
-            asked, running = identity_of(origin, store, self.environment), daemon.identity(store)
+            asked, running = identity_of(origin, store, self.environment), daemon.identity(name)
             # Credentials that lie about in the environment do not ask a daemon to stop being
             # anonymous: it can do nothing that they could not.
             is_said = self.wants_signing if running == ANONYMOUS else asked != DEFAULT_IDENTITY
-            if asked != running and (strict or is_said):
-                yield Difference(f"{name} identity", running, asked)
+            if asked != running and (strict or is_said or origin.table.names_credentials):
+                yield Difference(f"{title} identity", running, asked)
 
     def unchecked_flags(self) -> list[str]:
         """The flags given that only a new daemon would obey."""

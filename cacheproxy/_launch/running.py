@@ -5,12 +5,13 @@ import ipaddress
 import shlex
 import time
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from cacheproxy._client.address import DEFAULT_URL, find_address
 from cacheproxy._client.client import Client
 from cacheproxy._launch.activity import Status
+from cacheproxy._protocol.access import access_of
 from cacheproxy._protocol.errors import DaemonUnavailableError
 
 _TIMEOUT_S = 30.0
@@ -76,11 +77,17 @@ class Running:
     def writable(self) -> tuple[str, ...]:
         return tuple(self.status["access"]["allow_write"])
 
-    def origin(self, store: str) -> str:
-        return str(self.status["access"][store]["endpoint"])
+    @property
+    def buckets(self) -> dict[str, dict[str, Any]]:
+        """Those with settings of their own, by URL. The first release has none."""
+        return dict(self.status["access"].get("buckets", {}))
 
-    def identity(self, store: str) -> str:
-        return str(self.status["access"][store]["identity"])
+    def origin(self, name: str) -> str:
+        """``name`` is a store, or the URL of a bucket."""
+        return str(access_of(self.status, name)["endpoint"])
+
+    def identity(self, name: str) -> str:
+        return str(access_of(self.status, name)["identity"])
 
     @property
     def is_local(self) -> bool:

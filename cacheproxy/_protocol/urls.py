@@ -31,6 +31,11 @@ class ObjectUrl(NamedTuple):
         return f"{self.store}://{self.bucket}/{self.key}"
 
 
+def bucket_of(url: ObjectUrl) -> str:
+    """As in ``s3://bucket``, with no slash at the end."""
+    return f"{url.store}://{url.bucket}"
+
+
 def shown(text: str, limit: int = 200) -> str:
     """A user's text for a message or log: quoted, shortened, with control characters escaped."""
     return repr(text if len(text) <= limit else text[:limit] + "...")
@@ -44,6 +49,11 @@ def printable(text: str) -> str:
 def make_url(store: str, bucket: str, key: str) -> ObjectUrl:
     """Check the parts of a URL. The key may be empty."""
     if not _BUCKET.fullmatch(bucket):
+        if bucket.startswith("arn:"):
+            raise InvalidRequestError(
+                f"{shown(bucket)} is an ARN, which is not supported: name the bucket, or the "
+                "alias of the access point"
+            )
         raise InvalidRequestError(
             f"{shown(bucket)} is not a bucket name: use letters, digits, '.', '-' and '_', "
             "with a letter or digit at each end"

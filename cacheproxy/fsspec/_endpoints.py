@@ -1,10 +1,11 @@
-"""Whether the store that a program names is the one behind the daemon."""
+"""Whether the store that a program names is the one from which the daemon serves the bucket."""
 
 import os
 from typing import Any
 from urllib.parse import urlsplit
 
 from cacheproxy._client.client import Client
+from cacheproxy._protocol.access import access_of
 from cacheproxy._protocol.aws_profiles import ENDPOINT_VARIABLES, AwsProfiles
 from cacheproxy._protocol.endpoints import is_same_store, shown_endpoint
 from cacheproxy._protocol.errors import InvalidRequestError
@@ -13,32 +14,34 @@ from cacheproxy.fsspec._options import Options
 
 
 class EndpointCheck:
-    """It asks the daemon only if an endpoint is named, and then once."""
+    """It asks the daemon only if an endpoint is named, and then once for each bucket."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self._accepted: set[tuple[str, str | None, str | None]] = set()
 
-    def check(self, store: str, options: Options) -> None:
+    def check(self, bucket: str, options: Options) -> None:
+        """``bucket`` is a URL such as ``s3://bucket``."""
         endpoint = options.get("endpoint_url") or options.get("endpoint_override")
         profile = options.get("profile") or getattr(options.get("session"), "profile", None)
-        if (store, endpoint, profile) in self._accepted:
+        if (bucket, endpoint, profile) in self._accepted:
             return
         if endpoint:
-            self._compare(store, str(endpoint), "endpoint_url")
-        elif profile and store == "s3" and (of_profile := _endpoint_of(profile)):
-            self._compare(store, of_profile, f"the endpoint of the AWS profile {shown(profile)}")
-        self._accepted.add((store, endpoint, profile))
+            self._compare(bucket, str(endpoint), "endpoint_url")
+        elif profile and bucket.startswith("s3:") and (of_profile := _endpoint_of(profile)):
+            self._compare(bucket, of_profile, f"the endpoint of the AWS profile {shown(profile)}")
+        self._accepted.add((bucket, endpoint, profile))
 
-    def _compare(self, store: str, endpoint: str, source: str) -> None:
+    def _compare(self, bucket: str, endpoint: str, source: str) -> None:
         status = self._client.status()
-        origin = status["access"][store]["endpoint"]
+        origin = access_of(status, bucket)["endpoint"]
         accepted = (origin, *_own_urls(self._client.url, status["addresses"]))
         if not any(is_same_store(endpoint, url) for url in accepted):
             raise InvalidRequestError(
                 f"{source} is {shown_endpoint(endpoint)}, but the daemon at {self._client.url} "
-                f"serves {store}:// from {shown_endpoint(origin)}: give proxy= a daemon of that "
-                "store, or use s3fs or gcsfs itself"
+                f"serves {bucket} from {shown_endpoint(origin)}: give the bucket that endpoint in "
+                "the daemon's --config, give proxy= a daemon of that store, or use s3fs or gcsfs "
+                "itself"
             )
 
 

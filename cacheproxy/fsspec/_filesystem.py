@@ -19,7 +19,12 @@ from fsspec.utils import isfilelike, stringify_path
 from cacheproxy._client.client import Client
 from cacheproxy._client.listing import Folder
 from cacheproxy._client.objects import ObjectInfo
-from cacheproxy._protocol.errors import CacheProxyError, InvalidRequestError, NotFoundError
+from cacheproxy._protocol.errors import (
+    BucketNotFoundError,
+    CacheProxyError,
+    InvalidRequestError,
+    NotFoundError,
+)
 from cacheproxy._protocol.urls import STORES, parse_prefix, shown
 from cacheproxy.fsspec import _writes
 from cacheproxy.fsspec._endpoints import EndpointCheck
@@ -82,7 +87,7 @@ class CacheProxyFileSystem(AbstractFileSystem):  # type: ignore[misc]
         """Every request's URL comes from here, so that none goes out with its options unchecked."""
         url, merged = self._object_url(path), self._options.adding(options or {})
         merged.check(url)
-        self._endpoints.check(url.partition(":")[0], merged)
+        self._endpoints.check("/".join(url.split("/", 3)[:3]), merged)
         return url
 
     def _url_to_read(self, path: str, options: Mapping[str, Any]) -> str:
@@ -173,7 +178,9 @@ class CacheProxyFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def isfile(self, path: str) -> bool:
         url = self._url(path)
-        return bool(parse_prefix(url).key) and self.client.exists(url)
+        with suppress(BucketNotFoundError):  # As in s3fs and gcsfs, and as ``exists`` has it.
+            return bool(parse_prefix(url).key) and self.client.exists(url)
+        return False
 
     def modified(self, path: str, *, refresh: bool = False, **options: Any) -> datetime:
         info = self.client.stat(self._url(path, options), fresh=refresh)

@@ -81,6 +81,15 @@ def test_only_absence_makes_exists_false(client, bucket, put):
         client.exists(bucket.url("secret"))
 
 
+def test_a_mistyped_bucket_is_an_error_that_costs_one_request_to_rule_out(client, bucket):
+    for store in ("s3", "gs"):
+        with pytest.raises(BucketNotFoundError):
+            client.exists(f"{store}://elsewhere/a")
+    bucket.reset_counts()
+    assert not any(client.exists(bucket.url(key)) for key in "abc")
+    assert (bucket.count("stat"), bucket.count()) == (3, 4)
+
+
 def test_errors_keep_their_kind_and_name_what_failed(client, bucket):
     with pytest.raises(NotFoundError, match="s3://data/absent"):
         client.stat(bucket.url("absent"))

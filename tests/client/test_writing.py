@@ -100,6 +100,8 @@ def test_a_failure_that_is_ignored_still_stores_nothing(bucket, writer):
 
 @pytest.mark.parametrize("nth", [1, 2, 3, 4])
 def test_each_step_of_an_upload_is_tried_again(bucket, writer, url, nth):
+    if url.startswith("gs:"):
+        nth = min(nth, 3)  # Its upload starts with no request.
     fault = bucket.inject("reset" if nth % 2 else 503, op="write", nth=nth, times=1)
     writer.write(url, NOISE[: PART + 1])
     assert (fault.fired, stored(bucket)) == (1, NOISE[: PART + 1])

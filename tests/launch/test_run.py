@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from cacheproxy._demo.bucket import SimulatedBucket
 from tests.launch.conftest import CACHEPROXY
 
 READ_TWICE = """
@@ -147,3 +148,18 @@ def test_stop_leaves_alone_a_daemon_that_it_did_not_start(site, spawn_daemon):
     done = site.cacheproxy("stop", f"--proxy={daemon.url}")
     assert (done.returncode, "the way it was started" in done.stderr) == (1, True)
     assert daemon.status()["pid"] == daemon.pid
+
+
+def test_a_buckets_table_reaches_the_daemon_and_decides_whether_it_is_reused(site, bucket):
+    with SimulatedBucket() as lab:
+        lab.put("a", bytes(3))
+        config = site.folder / "buckets.toml"
+        config.write_text(f'[buckets."s3://data"]\nendpoint = "{lab.endpoint}"\n')
+        for arrival in ("started a daemon", "using the daemon"):
+            done = site.cacheproxy(
+                "run", f"--config={config}", "--", sys.executable, "-c", READ_TWICE
+            )
+            assert (done.stdout, arrival in done.stderr) == ("3\n3\n", True), done.stderr
+    refused = site.cacheproxy("run", "--", "true")
+    assert refused.returncode == 1
+    assert f"its s3://data origin is {lab.endpoint}, not {bucket.endpoint}" in refused.stderr

@@ -27,13 +27,15 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Minio:
-    """It checks signatures. Its keys are the dummy ones that every test has in its environment."""
+    """It checks signatures. By default its keys are the dummy ones of every test's environment."""
 
     store = "s3"
 
-    def __init__(self, endpoint: str) -> None:
-        self.endpoint = endpoint
-        self.client = botocore.session.get_session().create_client(
+    def __init__(self, endpoint: str, keys: tuple[str, str]) -> None:
+        self.endpoint, self.keys = endpoint, keys
+        session = botocore.session.get_session()
+        session.set_credentials(*keys)
+        self.client = session.create_client(
             "s3", endpoint_url=endpoint, config=botocore.config.Config(proxies={})
         )
 
@@ -104,19 +106,30 @@ class FakeGcs:
 
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory) -> Iterator[Minio]:
-    program, folder = require_program("minio"), tmp_path_factory.mktemp("minio")
+    keys = os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
+    yield from _minio(tmp_path_factory.mktemp("minio"), keys)
+
+
+@pytest.fixture(scope="session")
+def second_minio(tmp_path_factory) -> Iterator[Minio]:
+    """It refuses the keys in the environment."""
+    yield from _minio(tmp_path_factory.mktemp("minio"), ("second", "second-secret"))
+
+
+def _minio(folder: Path, keys: tuple[str, str]) -> Iterator[Minio]:
+    program = require_program("minio")
     address = f"127.0.0.1:{_free_port()}"
     command = [program, "server", folder / "data", "--address", address]
     settings = {
         "HOME": str(folder),
-        "MINIO_ROOT_USER": os.environ["AWS_ACCESS_KEY_ID"],
-        "MINIO_ROOT_PASSWORD": os.environ["AWS_SECRET_ACCESS_KEY"],
+        "MINIO_ROOT_USER": keys[0],
+        "MINIO_ROOT_PASSWORD": keys[1],
         "MINIO_UPDATE": "off",
         "MINIO_BROWSER": "off",
         "MINIO_CALLHOME_ENABLE": "off",
     }
     with _serving(command, settings, folder, f"http://{address}/minio/health/cluster"):
-        server = Minio(f"http://{address}")
+        server = Minio(f"http://{address}", keys)
         yield server
         server.client.close()
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from cacheproxy._daemon.blocks import CachedObject
 from cacheproxy._daemon.store.catalogue import FAILURES, Catalogue, Row, pack_info
+from cacheproxy._protocol.access import origin_name
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +38,8 @@ class Persistence:
         # While the index loads: the names whose rows are out of date or have been read already.
         self.overtaken: set[str] | None = set()
         self._tags = {
-            store: hashlib.sha256(endpoint.encode()).hexdigest()[:_TAG_CHARS]
-            for store, endpoint in endpoints.items()
+            name: hashlib.sha256(endpoint.encode()).hexdigest()[:_TAG_CHARS]
+            for name, endpoint in endpoints.items()
         }
         self._note_error = note_error
         self._thread = ThreadPoolExecutor(1, "cacheproxy-catalogue")
@@ -48,12 +49,12 @@ class Persistence:
         self._is_broken = False
 
     def key_of(self, name: str) -> bytes:
-        return (name[1:] if name[0] == FOREIGN else self._tags[name[:2]] + name).encode()
+        return (name[1:] if name[0] == FOREIGN else self._tag_of(name) + name).encode()
 
     def name_of(self, key: bytes) -> str:
         text = key.decode(errors="replace")
         url = text[_TAG_CHARS:]
-        return url if self._tags.get(url[:2]) == text[:_TAG_CHARS] else FOREIGN + text
+        return url if url and self._tag_of(url) == text[:_TAG_CHARS] else FOREIGN + text
 
     def note_change(self, name: str) -> None:
         if not self._changed:
@@ -119,6 +120,10 @@ class Persistence:
         closed = asyncio.wrap_future(self._thread.submit(self.catalogue.close))
         await asyncio.wait([closed], timeout=_CLOSE_PATIENCE_S)
         self._thread.shutdown(wait=False)
+
+    def _tag_of(self, url: str) -> str:
+        """That of the endpoint of the URL's own bucket."""
+        return self._tags.get(origin_name(self._tags, url), "")
 
     def _row(self, name: str) -> Row | None:
         cached = self._objects.get(name)

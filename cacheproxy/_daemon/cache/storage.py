@@ -18,7 +18,6 @@ from cacheproxy._daemon.store.space import SMALLEST_CAP_BYTES, Space
 from cacheproxy._daemon.store.volume import Volume
 from cacheproxy._daemon.tasks import Tasks, ends_within
 from cacheproxy._protocol.errors import StartupError
-from cacheproxy._protocol.urls import STORES
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +34,9 @@ class Storage:
         clock: Callable[[], float],
     ) -> None:
         """This blocks."""
-        self.endpoints = {store: endpoint_of(settings.origin, store) for store in STORES}
+        self.endpoints = {
+            name: endpoint_of(it, name[:2]) for name, it in settings.origins().items()
+        }
         self.folder = folder = Folder(settings.cache_dir, group_access=settings.group_access)
         folder.open()
         self.device = folder.device()

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cacheproxy._daemon.config import machine, values
+from cacheproxy._daemon.config.buckets import BUCKET_KEYS, bucket_name, bucket_settings
 from cacheproxy._daemon.config.table import SECTIONS, SETTINGS, VARIABLE_PREFIX, Setting, Settings
 from cacheproxy._daemon.settings import OriginSettings, ServiceSettings
 from cacheproxy._protocol.errors import InvalidRequestError
@@ -22,6 +23,7 @@ CONFIG_VARIABLE = "CACHEPROXY_CONFIG"
 _PASSWORD = re.compile(r"[^/]*@")
 # Clients and Kubernetes set CACHEPROXY_* variables too, so only a near miss is taken for a typo.
 _TYPO_LIKENESS = 0.85
+_EXAMPLE_TABLE = '[buckets."s3://bucket"]'
 
 
 class _Given(NamedTuple):
@@ -54,9 +56,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def load_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> Settings:
     """Raises ``InvalidRequestError``, naming where the bad value came from."""
-    given = (
-        _from_file(flags.config, environment) | _from_variables(environment) | _from_flags(flags)
-    )
+    path, in_file = _read_file(flags.config, environment)
+    tables = in_file.pop("buckets", {})
+    given = _from_table(in_file, SETTINGS, path) | _from_variables(environment) | _from_flags(flags)
     fields: defaultdict[type, dict[str, Any]] = defaultdict(dict)
     for name, written in given.items():
         setting = SETTINGS[name]
@@ -69,9 +71,8 @@ def load_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> 
     workers = chosen.setdefault("fill_workers", machine.default_fill_workers(cores))
     memory_bytes = machine.default_fill_memory_bytes(cores, workers, machine.memory_bytes())
     chosen.setdefault("fill_memory_bytes", memory_bytes)
-    service = ServiceSettings(
-        origin=OriginSettings(**fields[OriginSettings]), **fields[ServiceSettings]
-    )
+    origin = OriginSettings(**fields[OriginSettings])
+    service = ServiceSettings(origin=origin, buckets=_buckets(tables, origin, path), **chosen)
     if isinstance(fields[Settings].get("listen"), Path):
         # A port that every user can reach would undo the socket's mode.
         fields[Settings] = {"s3_listen": None, "gcs_listen": None, **fields[Settings]}
@@ -146,32 +147,65 @@ def _from_variables(environment: Mapping[str, str]) -> dict[str, _Given]:
     return given
 
 
-def _from_file(flag: str | None, environment: Mapping[str, str]) -> dict[str, _Given]:
+def _read_file(flag: str | None, environment: Mapping[str, str]) -> tuple[Path, dict[str, Any]]:
     text = flag if flag is not None else environment.get(CONFIG_VARIABLE, "").strip() or None
     if text is None:
-        return {}
+        return Path(), {}
     with _blaming(CONFIG_VARIABLE if flag is None else "--config", text):
         path: Path = values.FILE.parse(text)
         content = values.read_text(path)
     try:
-        table = tomllib.loads(content)
+        return path, tomllib.loads(content)
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(
-            f'{path} is not valid TOML ({error}): write lines such as cache-size = "100GB"'
+            f'{path} is not valid TOML ({error}): write lines such as cache-size = "100GB", or '
+            f"{_EXAMPLE_TABLE}"
         ) from None
+
+
+def _from_table(
+    table: dict[str, Any], known: Mapping[str, Setting], path: Path, title: str = ""
+) -> dict[str, _Given]:
+    """The file's top level, or the table of a bucket, which has a ``title``."""
     given = {}
     for key, value in table.items():
-        name, source = _name_of(key), f"{shown(key)} in {path}"
+        name, source = _name_of(key), f"{shown(key)} in {title or path}"
         if isinstance(value, dict):
-            raise InvalidRequestError(f"{source} is a table: write every key at the top level")
-        if name not in SETTINGS:
-            near = difflib.get_close_matches(name, SETTINGS, 1)
+            cure = (
+                "give one value"
+                if title
+                else f"write its keys at the top level, or under {_EXAMPLE_TABLE}"
+            )
+            raise InvalidRequestError(f"{source} is a table: {cure}")
+        if name not in known:
+            if title:
+                cure = f"use {', '.join(known)}, and write other keys above the first table"
+                raise InvalidRequestError(f"{source} is not a setting of that bucket: {cure}")
+            near = difflib.get_close_matches(name, known, 1)
             cure = f"did you mean {near[0]}?" if near else "see cacheproxy serve --help"
             raise InvalidRequestError(f"{source} is not a setting: {cure}")
         if name in given:
             raise InvalidRequestError(f"{source} is set twice: keep one of its spellings")
-        given[name] = _Given(source, _texts(SETTINGS[name], value, source), path.parent)
+        given[name] = _Given(source, _texts(known[name], value, source), path.parent)
     return given
+
+
+def _buckets(tables: object, flags: OriginSettings, path: Path) -> dict[str, OriginSettings]:
+    if not isinstance(tables, dict) or not all(isinstance(it, dict) for it in tables.values()):
+        raise InvalidRequestError(
+            f"'buckets' in {path} takes only tables: put a bucket's keys under {_EXAMPLE_TABLE}"
+        )
+    buckets = {}
+    for text, table in tables.items():
+        with _blaming(f"the name of a table of buckets in {path}", text):
+            name = bucket_name(text)
+        title, known = f'[buckets."{name}"] of {path}', BUCKET_KEYS[name[:2]]
+        if name in buckets:
+            raise InvalidRequestError(f"{title} is there twice: keep one of its spellings")
+        given = _from_table(table, known, path, title)
+        fields = {known[key].field: _parse(known[key], it) for key, it in given.items()}
+        buckets[name] = bucket_settings(flags, name, fields, title)
+    return buckets
 
 
 def _texts(setting: Setting, value: object, source: str) -> list[str]:

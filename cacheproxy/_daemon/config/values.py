@@ -151,6 +151,14 @@ def _name(text: str) -> str:
     return _matching("[A-Za-z0-9][A-Za-z0-9:._-]{0,99}", text, "use letters, digits and '-'")
 
 
+def _region(text: str) -> str:
+    return _matching("[A-Za-z0-9][A-Za-z0-9_-]{0,62}", text, "write a region such as eu-west-1")
+
+
+def _profile(text: str) -> str:
+    return _matching(r"[^\x00-\x1f]{1,200}", text, "write the name of an AWS profile")
+
+
 def _path(text: str) -> Path:
     if not text or "\0" in text:
         raise ValueError("write a path")
@@ -207,5 +215,8 @@ ENDPOINT = Kind("URL", _endpoint)
 # A key may hold commas and spaces, so only those before another URL separate.
 PREFIXES = Kind("PREFIX", _prefix, separator=re.compile(r"[,\s]+(?=[A-Za-z0-9]+://)"))
 NAME = Kind("NAME", _name)
+REGION = Kind("NAME", _region)
+PROFILE = Kind("NAME", _profile)
+ADDRESSING = choice("auto", "path", "virtual")
 FOLDER = Kind("FOLDER", _path)
 FILE = Kind("FILE", _path)

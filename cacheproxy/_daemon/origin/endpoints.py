@@ -1,4 +1,4 @@
-"""Which server is a store's origin: a flag, then what the store's own clients obey.
+"""Which server is an origin: a bucket's table, a flag, then what the store's own clients obey.
 
 A daemon often inherits the variables that point the trainer at it. Those are passed over.
 Everything here may block.
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from yarl import URL
 
 from cacheproxy._daemon.settings import OriginSettings
+from cacheproxy._protocol.access import DEFAULT_ENDPOINTS
 from cacheproxy._protocol.aws_profiles import ENDPOINT_VARIABLES, AwsProfiles, config_path
 from cacheproxy._protocol.errors import StartupError
 
@@ -38,16 +39,26 @@ class Endpoint(NamedTuple):
 
 def s3_endpoint(settings: OriginSettings) -> Endpoint | None:
     """None means AWS, where the host depends on the bucket."""
+    table = settings.table
+    if table.endpoint:
+        endpoint = _given(table.endpoint, table.source("endpoint"), settings)
+        return None if str(endpoint) == DEFAULT_ENDPOINTS["s3"] else endpoint
+    if table.profile:
+        for text in AwsProfiles(os.environ).s3_endpoints(table.profile):
+            if not is_own(text, settings):
+                return _parse(text, f"endpoint_url of the {table.source('profile')}")
     if settings.s3_endpoint:
         return _given(settings.s3_endpoint, "--s3-endpoint", settings)
-    for text, source in _inherited_s3_endpoints():
+    for text, source in _inherited_s3_endpoints(table.profile):
         if not is_own(text, settings):
             return _parse(text, source)
     return None
 
 
 def gcs_endpoint(settings: OriginSettings) -> Endpoint:
-    if settings.gcs_endpoint:
+    if settings.table.endpoint:
+        endpoint = _given(settings.table.endpoint, settings.table.source("endpoint"), settings)
+    elif settings.gcs_endpoint:
         endpoint = _given(settings.gcs_endpoint, "--gcs-endpoint", settings)
     else:
         endpoint = gcs_emulator(settings) or Endpoint("https", "storage.googleapis.com")
@@ -58,7 +69,7 @@ def gcs_endpoint(settings: OriginSettings) -> Endpoint:
 def gcs_emulator(settings: OriginSettings) -> Endpoint | None:
     """The emulator that the environment names, if that is the origin."""
     text = os.environ.get("STORAGE_EMULATOR_HOST", "").strip()
-    if settings.gcs_endpoint or not text:
+    if settings.table.endpoint or settings.gcs_endpoint or not text:
         return None
     if "://" not in text:
         text = f"http://{text}"
@@ -112,20 +123,40 @@ def _parse(text: str, source: str) -> Endpoint:
     return Endpoint(url.scheme, authority, url.raw_path.rstrip("/"))
 
 
-def _inherited_s3_endpoints() -> Iterator[tuple[str, str]]:
+def _inherited_s3_endpoints(profile: str | None) -> Iterator[tuple[str, str]]:
     """Each endpoint with its source, in the order of the AWS SDKs."""
     profiles = AwsProfiles(os.environ)
-    if profiles.ignores_endpoints(profiles.chosen):
+    name = profile or profiles.chosen
+    if profiles.ignores_endpoints(name):
         return
     for variable in ENDPOINT_VARIABLES:
         if text := os.environ.get(variable):
             yield text, variable
-    for text in profiles.s3_endpoints(profiles.chosen):
+    for text in profiles.s3_endpoints(name):
         yield text, "endpoint_url in the AWS config or credentials file"
 
 
-def aws_config() -> dict[str, Any]:
-    """The chosen profile, from the AWS config file."""
+class AwsConfig:
+    """A setting of the AWS SDKs, from the first source that has it."""
+
+    def __init__(self, profile: str | None) -> None:
+        chosen = os.getenv("AWS_DEFAULT_PROFILE") or os.getenv("AWS_PROFILE") or "default"
+        own = _aws_profile(profile or chosen)
+        # Those that only S3 has are in a section of the profile.
+        self._values = own | own["s3"] if isinstance(own.get("s3"), dict) else own
+        # A profile that a bucket's table names outranks the flags and the variables.
+        self._named = self._values if profile else {}
+
+    def get(self, name: str, flag: str | None = None) -> str:
+        first = self._named.get(name) or flag or os.getenv(f"AWS_{name.upper()}")
+        fallback = os.getenv("AWS_DEFAULT_REGION") if name == "region" else None
+        return str(first or fallback or self._values.get(name, ""))
+
+    def is_on(self, name: str) -> bool:
+        return self.get(name).lower() == "true"
+
+
+def _aws_profile(name: str) -> dict[str, Any]:
     path = config_path(os.environ)
     if not os.path.isfile(path):
         return {}
@@ -139,5 +170,4 @@ def aws_config() -> dict[str, Any]:
         raise StartupError(
             f"the AWS config file {path} cannot be parsed: repair it, or set AWS_CONFIG_FILE"
         ) from None
-    name = os.getenv("AWS_DEFAULT_PROFILE") or os.getenv("AWS_PROFILE") or "default"
     return dict(config["profiles"].get(name, {}))

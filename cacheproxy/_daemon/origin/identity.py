@@ -7,8 +7,11 @@ import hashlib
 import os
 from collections.abc import Mapping
 
-from cacheproxy._daemon.settings import OriginSettings
+from cacheproxy._daemon.settings import BucketTable, OriginSettings
 from cacheproxy._protocol.access import ANONYMOUS, DEFAULT_IDENTITY
+from cacheproxy._protocol.aws_profiles import AwsProfiles
+from cacheproxy._protocol.errors import StartupError
+from cacheproxy._protocol.urls import shown
 
 _MAX_FILE_BYTES = 2**20
 
@@ -18,7 +21,31 @@ def identity_of(
 ) -> str:
     if settings.anonymous:
         return ANONYMOUS
+    if settings.table.names_credentials:
+        environment = _selecting(settings.table, environment)
     return _aws_identity(environment) if store == "s3" else _google_identity(environment)
+
+
+def check_named_credentials(table: BucketTable) -> None:
+    """Raises ``StartupError``. A mistyped profile would also lose its endpoint."""
+    if table.credentials_file and not os.path.isfile(table.credentials_file):
+        raise StartupError(
+            f"{table.source('credentials-file')} is {shown(str(table.credentials_file))}, which "
+            "is not a file: check the path"
+        )
+    if table.profile and not AwsProfiles(_selecting(table, os.environ)).is_defined(table.profile):
+        raise StartupError(
+            f"{table.source('profile')} is {shown(table.profile)}, which the daemon's AWS config "
+            "and credentials files do not have: check it with `aws configure list-profiles`"
+        )
+
+
+def _selecting(table: BucketTable, environment: Mapping[str, str]) -> dict[str, str]:
+    """The environment in which the store's own clients would use the table's credentials."""
+    own = {"AWS_ACCESS_KEY_ID": "", "AWS_ROLE_ARN": ""}
+    if file := table.credentials_file:
+        own["AWS_SHARED_CREDENTIALS_FILE"] = own["GOOGLE_APPLICATION_CREDENTIALS"] = str(file)
+    return {**environment, **own, "AWS_DEFAULT_PROFILE": table.profile or "default"}
 
 
 def _aws_identity(environment: Mapping[str, str]) -> str:

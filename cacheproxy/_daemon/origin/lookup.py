@@ -19,8 +19,15 @@ T = TypeVar("T")
 FAILURE_REMEMBERED_S = 5.0
 _OUTAGE_REMEMBERED_S = 1.0
 _LOOKUP_TIMEOUT_S = 60.0
+# A new pod's metadata server is some seconds late. This is half of the usual --read-deadline.
+_METADATA_PATIENCE_S = 15.0
+_METADATA_PAUSE_S = 0.5
 
 _log = logging.getLogger(__name__)
+
+
+class MetadataOutageError(OriginUnavailableError):
+    """The machine has a metadata server, which does not answer yet. A search waits for it."""
 
 
 class Found(NamedTuple, Generic[T]):
@@ -102,7 +109,7 @@ class Lookup(Generic[T]):
     async def _run_search(self, started_at: float) -> None:
         try:
             async with asyncio.timeout(_LOOKUP_TIMEOUT_S):
-                found = await _in_thread(self._find)
+                found = await self._find_patiently()
         except Exception as error:
             self._remember(error)
         else:
@@ -112,6 +119,17 @@ class Lookup(Generic[T]):
             self._expires_at = started_at + lifetime_s - min(lifetime_s / 10, 30)
         finally:
             self._search = None
+
+    async def _find_patiently(self) -> Found[T]:
+        # Once it has failed, callers are told at once: their own timeouts would hide the cause.
+        give_up_at = time.monotonic() + (0 if self._failure else _METADATA_PATIENCE_S)
+        while True:
+            try:
+                return await _in_thread(self._find)
+            except MetadataOutageError:
+                if time.monotonic() >= give_up_at:
+                    raise
+            await asyncio.sleep(_METADATA_PAUSE_S)
 
     def _remember(self, error: Exception) -> None:
         if isinstance(error, CacheProxyError):

@@ -1,11 +1,12 @@
-"""The connections to one store. A request is sent once, exactly as given, and never redirected."""
+"""The connections to one origin. A request is made once, exactly as given, and never redirected."""
 
 import asyncio
 import functools
 import os
 import secrets
 import ssl
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from http import HTTPStatus
 from urllib import request as urllib_request
 from urllib.parse import quote
 
@@ -20,6 +21,7 @@ from cacheproxy._daemon.origin.response import (
     Response,
     bare_get,
     head_of_get,
+    send_body_uninvited,
 )
 from cacheproxy._daemon.origin.streams import BodyStream, RequestBody
 from cacheproxy._protocol.errors import (
@@ -34,8 +36,10 @@ USER_AGENT = f"cacheproxy ({secrets.token_hex(8)})"
 
 NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
-# S3 drops a connection that is idle for about 20 s. Closing first avoids a request on a dying one.
-KEEP_ALIVE_S = 15.0
+# S3 drops an idle connection after 5 to 20 s. Closing first avoids a request on a dying one.
+KEEP_ALIVE_S = 4.0
+# Not every server answers ``Expect: 100-continue``.
+_INVITATION_WAIT_S = 1.0
 
 
 class Pool:
@@ -86,16 +90,17 @@ class Pool:
                 return await bare_get(self._connector, server, self._timeout, head)
             if stream is not None and stream.size is not None:
                 headers = {**headers, "content-length": str(stream.size)}
-            return await self._session.request(
+            request = functools.partial(
+                self._session.request,
                 method,
                 _url_of(endpoint, path, query),
                 headers=headers,
-                data=body if stream is None else stream.take(),
                 proxy=proxy,
                 allow_redirects=False,
                 # The origin would store aiohttp's guess as the object's type.
                 skip_auto_headers=None if method in ("GET", "HEAD") else ("Content-Type",),
             )
+            return await (request(data=body) if stream is None else _stream(request, stream))
         except NETWORK_ERRORS as error:
             cause = error.args[0] if isinstance(error, _DroppedError) else error
             failure = (stream and stream.failure) or self._explain(cause, endpoint, proxy)
@@ -137,10 +142,27 @@ class _DroppedError(aiohttp.ClientError):
 async def _send_once(
     request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
 ) -> aiohttp.ClientResponse:
+    timer = asyncio.get_running_loop().call_later(_INVITATION_WAIT_S, send_body_uninvited, request)
     try:
         return await send(request)
     except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
         raise _DroppedError(error) from None
+    finally:
+        timer.cancel()
+
+
+async def _stream(request: Callable[..., Awaitable[Response]], body: BodyStream) -> Response:
+    """Ask before a body that cannot be sent again, so that a stale connection does not cost it."""
+    try:
+        response = await request(data=body.take(), expect100=True)
+    except _DroppedError:
+        if not body.is_unread:
+            raise
+        response = await request(data=body.take(), expect100=True)
+    if response.status == HTTPStatus.EXPECTATION_FAILED and body.is_unread:
+        response.close()
+        return await request(data=body.take())
+    return response
 
 
 def encode_query(query: Mapping[str, str]) -> str:

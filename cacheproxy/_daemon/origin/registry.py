@@ -1,10 +1,12 @@
-"""Each store's origin, and each bucket's client."""
+"""Each bucket's origin and client. The buckets with no table share their store's origin."""
 
 import asyncio
 import resource
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
+
+from msgspec.structs import replace
 
 from cacheproxy._daemon.counters import Counters, OriginCounters
 from cacheproxy._daemon.origin.base import Origin
@@ -15,7 +17,9 @@ from cacheproxy._daemon.origin.s3.origin import S3Origin
 from cacheproxy._daemon.policy.timing import Concurrency
 from cacheproxy._daemon.settings import OriginSettings, ServiceSettings
 from cacheproxy._daemon.tasks import Tasks
-from cacheproxy._protocol.urls import ObjectUrl
+from cacheproxy._protocol.access import DEFAULT_ENDPOINTS, origin_name
+from cacheproxy._protocol.errors import UnsupportedError
+from cacheproxy._protocol.urls import ObjectUrl, bucket_of
 
 _MOST_REQUESTS = 2048
 _MOST_BUCKETS = 4096
@@ -26,7 +30,7 @@ class Origins:
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         most = _MOST_REQUESTS if descriptors < 0 else min(_MOST_REQUESTS, descriptors // 4)
         self.settings = settings
-        self.by_store = open_origins(settings.origin)
+        self._by_name = {name: open_origin(it, name[:2]) for name, it in settings.origins().items()}
         # Prefetch leaves a quarter of the requests to reads that are waiting.
         self.most_prefetches = max(1, most * 3 // 4)
         self._counters = counters
@@ -36,12 +40,23 @@ class Origins:
         self._slots_a_bucket = most - most // 8
         self._clients: dict[tuple[str, str], OriginClient] = {}
 
+    def origin(self, url: ObjectUrl) -> Origin:
+        return self._by_name[origin_name(self._by_name, str(url))]
+
+    def check_copy(self, source: ObjectUrl, target: ObjectUrl) -> None:
+        """The origin of the target reads the source, by name and with the target's credentials."""
+        if self._account(source) != self._account(target):
+            raise UnsupportedError(
+                f"{bucket_of(source)} and {bucket_of(target)} have different origins, credentials "
+                "or payers, so no server can copy between them: read the object and write it again"
+            )
+
     def client(self, url: ObjectUrl) -> OriginClient:
         client = self._clients.get(url[:2])
         if client is None:
             if len(self._clients) >= _MOST_BUCKETS:
                 self._clients.clear()
-            origin, counters = self.by_store[url.store], self._counters.origins[url.store]
+            origin, counters = self.origin(url), self._counters.origins[url.store]
             on_new_limit = partial(self._show_lowest_limit, url.store)
             most_prefetches = min(self.settings.prefetch_requests, self.most_prefetches)
             limits = Concurrency(most_prefetches), asyncio.Semaphore(self._slots_a_bucket)
@@ -59,17 +74,23 @@ class Origins:
                 self.client(ObjectUrl(store, bucket, "")).note_load(throttled=True)
 
     async def close(self) -> None:
-        for origin in self.by_store.values():
+        for origin in self._by_name.values():
             await origin.close()
+
+    def _account(self, url: ObjectUrl) -> OriginSettings:
+        """The bucket's settings, without those that only say how to find it there."""
+        own = self.settings.buckets.get(bucket_of(url), self.settings.origin)
+        table = replace(own.table, bucket="", region=None, addressing=None)
+        return replace(own, own_ports=(), table=table)
 
     def _show_lowest_limit(self, store: str) -> None:
         limits = [c.concurrency.limit for (of, _), c in self._clients.items() if of == store]
         self._counters.origins[store].concurrency_limit = min(limits, default=0)
 
 
-def open_origins(settings: OriginSettings) -> dict[str, Origin]:
-    """An origin for each store. Each does nothing until it is first used."""
-    return {"s3": S3Origin(settings), "gs": GcsOrigin(settings)}
+def open_origin(settings: OriginSettings, store: str) -> Origin:
+    """It does nothing until it is first used."""
+    return S3Origin(settings) if store == "s3" else GcsOrigin(settings)
 
 
 def endpoint_of(settings: OriginSettings, store: str) -> str:
@@ -79,5 +100,5 @@ def endpoint_of(settings: OriginSettings, store: str) -> str:
     """
     if store == "s3":
         endpoint = s3_endpoint(settings)
-        return "https://s3.amazonaws.com" if endpoint is None else str(endpoint)
+        return DEFAULT_ENDPOINTS["s3"] if endpoint is None else str(endpoint)
     return str(gcs_endpoint(settings))

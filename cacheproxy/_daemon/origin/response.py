@@ -1,7 +1,8 @@
 """An origin's answer, and a GET made on aiohttp's connections and parser without its session.
 
 Building the session's request and response objects costs a sixth of a small object's fill. No
-other file uses what aiohttp leaves undocumented: a connection's protocol, and its parser.
+other file uses what aiohttp leaves undocumented: a connection's protocol, its parser, and its
+wait for a 100 Continue.
 """
 
 from collections.abc import Mapping
@@ -61,6 +62,12 @@ async def bare_get(
     except BaseException:
         connection.close()
         raise
+
+
+def send_body_uninvited(request: ClientRequest) -> None:
+    """Stop the wait for a 100 Continue, which aiohttp would keep up for ever."""
+    if (invitation := request._continue) is not None and not invitation.done():
+        invitation.set_result(True)
 
 
 class _BareResponse:

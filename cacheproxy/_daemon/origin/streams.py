@@ -15,21 +15,23 @@ class BodyStream:
         self.size = size
         # What the source raised. aiohttp would report it as a failure of the network.
         self.failure: Exception | None = None
-        self._chunks: AsyncIterable[bytes] | None = chunks
+        self.is_unread = True
+        self._chunks = chunks
 
     def take(self) -> AsyncIterator[bytes]:
-        chunks, self._chunks = self._chunks, None
-        if chunks is None:
+        """It stays unread, and may be taken again, until its first piece is asked for."""
+        if not self.is_unread:
             raise OriginUnavailableError(
                 "the origin asked for this upload again, in another region or with new "
                 "credentials, and the daemon keeps no copy: send it again"
             )
-        return self._checked(chunks)
+        return self._checked()
 
-    async def _checked(self, chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    async def _checked(self) -> AsyncIterator[bytes]:
+        self.is_unread = False
         received, last = 0, b""
         try:
-            async for chunk in chunks:
+            async for chunk in self._chunks:
                 received += len(chunk)
                 if self.size is None or received < self.size:
                     yield chunk

@@ -20,6 +20,7 @@ from cacheproxy._daemon.prefetch.manifest import Lease, Manifest, Prefetch
 from cacheproxy._daemon.prefetch.runner import Runner
 from cacheproxy._daemon.status import Failure
 from cacheproxy._daemon.tasks import Tasks
+from cacheproxy._protocol.access import origin_name
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import CacheProxyError
 from cacheproxy._protocol.urls import ObjectUrl, parse_url
@@ -52,7 +53,8 @@ class Scheduler:
     _tasks: Tasks
     _counters: Counters
     _clock: Callable[[], float]
-    _stores_with_tls: list[str]
+    # By ``origin_name``.
+    _endpoints: dict[str, str]
 
     def __post_init__(self) -> None:
         # By name. Only ``Jobs`` adds and removes them.
@@ -301,7 +303,7 @@ class Scheduler:
         bucket = self._origins.client(url)
         answers = bucket.concurrency.total_answers
         limit = min(bucket.concurrency.limit, window.most_in_flight(self._cache.space.limit_bytes))
-        if url.store not in self._stores_with_tls:
+        if not self._endpoints[origin_name(self._endpoints, str(url))].startswith("https:"):
             return limit
         now, lag_s = time.monotonic(), self._lag_s
         width = bucket.ramp.width(in_flight=in_flight, answers=answers, now=now, lag_s=lag_s)

@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, field
+from typing import Any
 
 from cacheproxy._daemon.server.bodies import BodyBudget
 from cacheproxy._daemon.server.connections import Connections
@@ -19,8 +20,9 @@ class Context:
     version: str
     # The URL of each front, by its name.
     addresses: dict[str, str]
-    # By store: its endpoint, and whose credentials are used there, in words that hold no secret.
-    origin_access: dict[str, dict[str, str]]
+    # By store, and under "buckets" by bucket: the endpoint, and whose credentials are used there,
+    # in words that hold no secret.
+    origin_access: dict[str, Any]
     bodies: BodyBudget = field(default_factory=BodyBudget)
     # New at each start, so that a client notices a restart.
     instance: str = field(default_factory=lambda: secrets.token_hex(8))

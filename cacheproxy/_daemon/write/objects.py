@@ -115,4 +115,4 @@ class ObjectWriter:
 
     def _writer(self, url: ObjectUrl) -> OriginWriter:
         self._writes.check(url)
-        return self._writes.origins.by_store[url.store].writer
+        return self._writes.origins.origin(url).writer

@@ -63,7 +63,7 @@ def self_test(
 ) -> SelfTest:
     """Both prefixes are in one bucket."""
     prepare_process(requested)
-    settings = borrowed_origin(requested, requested.find_daemon(), prefix.store)
+    settings = borrowed_origin(requested, requested.find_daemon(), prefix)
     endpoint = endpoint_of(settings, prefix.store)
     is_default = endpoint == DEFAULT_ENDPOINTS[prefix.store]
     test = SelfTest(

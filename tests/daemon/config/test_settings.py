@@ -203,7 +203,7 @@ def test_a_bad_file_is_named_with_the_cure(config, content, words):
 def test_every_field_has_a_setting():
     owners = (Settings, ServiceSettings, OriginSettings)
     fields = {field.name for owner in owners for field in msgspec.structs.fields(owner)}
-    derived = {"service", "origin", "cache_share", "own_ports"}
+    derived = {"service", "origin", "cache_share", "own_ports", "buckets", "table"}
     assert fields - derived == {setting.field for setting in SETTINGS.values()}
 
 

@@ -1,10 +1,10 @@
 import pytest
 
 from cacheproxy._daemon.model import ListQuery
-from cacheproxy._daemon.origin.registry import open_origins
+from cacheproxy._daemon.origin.registry import open_origin
 from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._protocol.urls import ObjectUrl
-from tests.daemon.origin.scripted import Scripted
+from tests.daemon.origin.scripted import Scripted, in_an_hour, json_answer
 
 
 class ByName:
@@ -46,12 +46,12 @@ async def connect():
     """``connect(store, endpoint, **settings)`` opens an origin."""
     origins = []
 
-    def open_origin(store, endpoint, **settings):
+    def open_one(store, endpoint, **settings):
         given = OriginSettings(s3_endpoint=endpoint, gcs_endpoint=endpoint, **settings)
-        origins.append(open_origins(given)[store])
+        origins.append(open_origin(given, store))
         return ByName(origins[-1], store)
 
-    yield open_origin
+    yield open_one
     for origin in origins:
         await origin.close()
 
@@ -59,3 +59,33 @@ async def connect():
 @pytest.fixture(params=["s3", "gs"])
 def store(request):
     return request.param
+
+
+@pytest.fixture
+def no_keys(monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+
+
+@pytest.fixture
+def config(no_keys, monkeypatch, tmp_path):
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    return tmp_path / "config"
+
+
+@pytest.fixture
+async def role(no_keys, serve, monkeypatch):
+    """A container's credentials service, which gives KEY1, then KEY2."""
+
+    def issue(request):
+        n = len(server.requests)
+        keys = {
+            "AccessKeyId": f"KEY{n}",
+            "SecretAccessKey": "secret",
+            "Token": f"session-token-{n}",
+        }
+        return json_answer({**keys, "Expiration": in_an_hour()})
+
+    server = await serve(issue)
+    monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", server.url)
+    return server

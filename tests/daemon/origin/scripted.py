@@ -1,6 +1,7 @@
 """A loopback server that sends exactly the bytes that a test gives it."""
 
 import asyncio
+import datetime
 import inspect
 import json
 from contextlib import closing, suppress
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from urllib.parse import parse_qsl
 
 VERSION_HEADERS = {"ETag": '"v1"', "x-goog-generation": "1"}
+CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 VERSIONS = {"s3": '"v1"', "gs": "1"}
 
 
@@ -54,12 +56,18 @@ def s3_page(inner="<IsTruncated>false</IsTruncated>"):
     return answer(200, f'<ListBucketResult xmlns="{namespace}">{inner}</ListBucketResult>')
 
 
+def in_an_hour():
+    return (datetime.datetime.now(datetime.UTC) + datetime.timedelta(hours=1)).isoformat()
+
+
 class Scripted:
     def __init__(self, script):
         """``script`` is an answer, or a function from a request to one, which may be async."""
         self.script = script
         self.requests: list[Request] = []
         self.connections = 0
+        # What it sends to a client that asks before it sends its body.
+        self.before_body = lambda request: CONTINUE
         self._handlers = set()
 
     async def start(self, tls=None):
@@ -81,6 +89,11 @@ class Scripted:
             while not isinstance(reply, ThenClose):
                 first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().split("\r\n")[:-2]
                 headers = {n.lower(): v.strip() for n, v in (x.split(":", 1) for x in lines)}
+                if "expect" in headers:
+                    early = self.before_body(Request(*first.split()[:2], headers, b""))
+                    writer.write(early)
+                    if isinstance(early, ThenClose):
+                        break
                 body = await reader.readexactly(int(headers.get("content-length", 0)))
                 request = Request(*first.split()[:2], headers, body)
                 self.requests.append(request)

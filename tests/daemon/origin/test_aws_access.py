@@ -1,7 +1,6 @@
 """S3's credentials, regions and requester pays, against loopback stand-ins."""
 
 import asyncio
-import datetime
 import json
 import logging
 import re
@@ -24,7 +23,7 @@ from cacheproxy._protocol.errors import (
 from tests.daemon.origin.scripted import (
     answer,
     fetch,
-    json_answer,
+    in_an_hour,
     object_answer,
     s3_error,
     s3_page,
@@ -38,40 +37,6 @@ def signed_for(request):
 
 def success(request):
     return s3_page() if "list-type" in request.query else object_answer()
-
-
-def in_an_hour():
-    return (datetime.datetime.now(datetime.UTC) + datetime.timedelta(hours=1)).isoformat()
-
-
-@pytest.fixture
-def no_keys(monkeypatch):
-    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-
-
-@pytest.fixture
-def config(no_keys, monkeypatch, tmp_path):
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    return tmp_path / "config"
-
-
-@pytest.fixture
-async def role(no_keys, serve, monkeypatch):
-    """A container's credentials service, which gives KEY1, then KEY2."""
-
-    def issue(request):
-        n = len(server.requests)
-        keys = {
-            "AccessKeyId": f"KEY{n}",
-            "SecretAccessKey": "secret",
-            "Token": f"session-token-{n}",
-        }
-        return json_answer({**keys, "Expiration": in_an_hour()})
-
-    server = await serve(issue)
-    monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", server.url)
-    return server
 
 
 async def test_absent_credentials_name_the_cure_and_send_nothing(no_keys, serve, connect):

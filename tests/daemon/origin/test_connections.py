@@ -13,10 +13,13 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from cacheproxy._daemon.origin import client, pool
+from cacheproxy._daemon.origin.base import WriteOptions
 from cacheproxy._daemon.origin.response import head_of_get
 from cacheproxy._protocol.errors import OriginRefusedError, OriginUnavailableError
 from cacheproxy._protocol.urls import ObjectUrl
-from tests.daemon.origin.scripted import ThenClose, answer, fetch, object_answer
+from tests.daemon.origin.scripted import CONTINUE, ThenClose, answer, fetch, object_answer, s3_error
+from tests.daemon.origin.test_s3_writes import streamed
 
 
 @pytest.fixture
@@ -193,8 +196,9 @@ async def test_an_untrusted_certificate_is_refused(store, serve, connect, certif
     assert server.requests == []
 
 
-async def test_aws_ca_bundle_is_trusted(serve, connect, certified, monkeypatch):
-    monkeypatch.setenv("AWS_CA_BUNDLE", str(certified[1]))
+@pytest.mark.parametrize("variable", ["AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE"])
+async def test_the_bundle_of_boto3_is_trusted(serve, connect, certified, monkeypatch, variable):
+    monkeypatch.setenv(variable, str(certified[1]))
     server = await serve(object_answer(), certified[0])
     assert await fetch(connect("s3", server.url)) == b"hello"
 
@@ -205,3 +209,85 @@ async def test_a_closed_origin_says_so(store, serve, connect):
     await origin.close()
     with pytest.raises(OriginUnavailableError, match="stopping"):
         await fetch(origin)
+
+
+@pytest.fixture
+async def uploading(store, serve, connect):
+    """A server that has a kept connection, and a call that streams a body to it."""
+    server = await serve(object_answer('{"generation": "1"}'))
+    origin = connect(store, server.url)
+    await fetch(origin)
+    server.requests.clear()
+    return server, lambda: origin.writer.put(
+        URLS[store], streamed(b"weights"), WriteOptions(), None
+    )
+
+
+@pytest.mark.parametrize("first", [ThenClose(b""), ThenClose(answer(417))], ids=["stale", "417"])
+async def test_a_streamed_body_outlasts_a_first_try_that_never_took_it(
+    uploading, monkeypatch, first
+):
+    monkeypatch.setattr(pool, "_INVITATION_WAIT_S", 600)
+    server, upload = uploading
+    answers = iter([first, CONTINUE])
+    server.before_body = lambda request: next(answers)
+    await upload()
+    assert [request.body.count(b"weights") for request in server.requests] == [1]
+    assert server.connections == 2
+
+
+async def test_a_server_that_never_invites_the_body_gets_it_all_the_same(uploading, monkeypatch):
+    """If this hangs after an upgrade of aiohttp, mend ``origin/response.py``."""
+    monkeypatch.setattr(pool, "_INVITATION_WAIT_S", 0.01)
+    server, upload = uploading
+    server.before_body = lambda request: b""
+    await upload()
+    assert server.requests[0].headers["expect"] == "100-continue"
+
+
+async def test_a_body_that_has_been_read_is_not_sent_again(uploading):
+    server, upload = uploading
+    server.script = ThenClose(b"")
+    with pytest.raises(OriginUnavailableError, match="closed"):
+        await upload()
+    assert len(server.requests) == 1
+
+
+async def test_a_connection_that_is_owed_a_body_is_not_used_again(uploading, monkeypatch):
+    monkeypatch.setattr(pool, "_INVITATION_WAIT_S", 600)
+    server, upload = uploading
+    server.before_body = lambda request: s3_error(500, "InternalError")
+    with pytest.raises(OriginUnavailableError, match="500"):
+        await upload()
+    server.before_body = lambda request: CONTINUE
+    await upload()
+    assert (len(server.requests), server.connections) == (1, 2)
+
+
+async def test_an_idle_connection_is_given_up_before_s3_drops_it(serve, connect, monkeypatch):
+    server = await serve(object_answer())
+    origin = connect("s3", server.url)
+    for now, connections in ((0, 1), (3, 1), (7.9, 2)):
+        monkeypatch.setattr("aiohttp.connector.monotonic", lambda now=now: now)
+        await fetch(origin)
+        assert server.connections == connections
+
+
+@pytest.mark.parametrize("is_announced", [True, False])
+async def test_a_connection_that_ends_after_100_requests_costs_no_error_or_pause(
+    serve, start_daemon, monkeypatch, is_announced
+):
+    def hundredth_is_last(request):
+        if len(server.requests) % 100:
+            return object_answer(headers={"x-amz-checksum-crc32": "NhCmhg=="})
+        # Unannounced, the end meets a request that is already on its way.
+        headers = {"x-amz-checksum-crc32": "NhCmhg==", "Connection": "close"}
+        return ThenClose(object_answer(headers=headers) if is_announced else b"")
+
+    monkeypatch.setattr(client, "backoff_s", lambda *_: pytest.fail("it paused"))
+    server = await serve(hundredth_is_last)
+    daemon = start_daemon(f"--s3-endpoint={server.url}")
+    bodies = await asyncio.to_thread(lambda: {daemon.get(f"/s3/data/{n}").body for n in range(210)})
+    assert (bodies, server.connections) == ({b"hello"}, 3)
+    counters = daemon.status()["origins"]["s3"]
+    assert counters["retries"] == sum(counters["errors"].values()) == (0 if is_announced else 2)

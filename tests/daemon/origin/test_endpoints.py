@@ -4,11 +4,12 @@ import os
 
 import pytest
 
-from cacheproxy._daemon.origin.endpoints import aws_config
+from cacheproxy._daemon.origin.endpoints import AwsConfig
 from cacheproxy._daemon.origin.registry import endpoint_of
 from cacheproxy._daemon.origin.s3.credentials import find_profile
 from cacheproxy._daemon.settings import OriginSettings
-from cacheproxy._protocol.errors import OriginRefusedError, StartupError
+from cacheproxy._protocol.errors import InvalidRequestError, OriginRefusedError, StartupError
+from cacheproxy._protocol.urls import parse_url
 
 DEFAULTS = OriginSettings()
 REAL = {"s3": "https://s3.amazonaws.com", "gs": "https://storage.googleapis.com"}
@@ -111,6 +112,24 @@ def test_a_bucket_with_no_host_on_aws_is_refused(bucket, region, cause):
         find_profile(DEFAULTS).value.find_endpoint(bucket, region)
 
 
+def test_an_access_points_arn_is_refused_by_name():
+    with pytest.raises(InvalidRequestError, match=r"is an ARN.*alias of the access point"):
+        parse_url("s3://arn:aws:s3:us-west-2:123456789012:accesspoint/train/key")
+
+
+@pytest.mark.parametrize(
+    ("line", "start"),
+    [
+        ("use_accelerate_endpoint = true", "https://data.s3-accelerate.amazonaws.com"),
+        ("addressing_style = path", "https://s3.eu-west-1.amazonaws.com/data"),
+    ],
+)
+def test_the_profiles_s3_section_shapes_the_host_on_aws(monkeypatch, tmp_path, line, start):
+    (tmp_path / "config").write_text(f"[default]\ns3 =\n  {line}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    assert str(find_profile(DEFAULTS).value.find_endpoint("data", "eu-west-1").value) == start
+
+
 def test_a_malformed_region_never_reaches_a_host_name():
     with pytest.raises(StartupError, match="is not a region"):
         find_profile(OriginSettings(s3_region="eu west/1"))
@@ -119,4 +138,4 @@ def test_a_malformed_region_never_reaches_a_host_name():
 @pytest.mark.parametrize("path", [os.devnull, "/"])
 def test_a_config_path_that_is_no_file_counts_as_empty(monkeypatch, path):
     monkeypatch.setenv("AWS_CONFIG_FILE", path)
-    assert aws_config() == {}
+    assert AwsConfig(None).get("ca_bundle") == ""

@@ -1,5 +1,8 @@
 """Uploads in parts to GCS, which are made of temporary objects."""
 
+import itertools
+from functools import partial
+
 import pytest
 
 from cacheproxy._daemon.model import ListQuery
@@ -8,6 +11,7 @@ from cacheproxy._daemon.origin.gcs.origin import GcsOrigin
 from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._protocol.errors import (
     LimitExceededError,
+    OriginUnavailableError,
     PreconditionFailedError,
     UploadNotFoundError,
 )
@@ -51,6 +55,46 @@ async def test_any_number_of_parts_is_joined_in_order_and_none_is_left(
     assert written.info == await origin.stat(URL)
     assert {("content-type", "a/b"), ("x-goog-meta-step", "7")} <= set(written.info.headers)
     assert await keys(origin) == [URL.key]
+    # What a DELETE removes, soft delete would keep and charge for.
+    assert "DELETE" not in {call.method for call in bucket.log}
+
+
+@pytest.mark.parametrize("lost", range(1, 7))
+@pytest.mark.parametrize("has_landed", [True, False])
+async def test_a_finish_may_be_repeated_whichever_compose_failed(
+    origin, bucket, monkeypatch, lost, has_landed
+):
+    monkeypatch.setattr("cacheproxy._daemon.origin.gcs.writes.MAX_SOURCES", 3)
+    upload_id, parts = await send_parts(origin, 11)
+    assert {key.count("/") for key in await keys(origin)} == {URL.key.count("/")}
+    call, numbers = origin.changes.call, itertools.count(1)
+
+    async def failing_once(*arguments):
+        if next(numbers) != lost:
+            return await call(*arguments)
+        if has_landed:
+            await call(*arguments)
+        raise OriginUnavailableError("lost")
+
+    monkeypatch.setattr(origin.changes, "call", failing_once)
+    finish = partial(origin.writer.finish_upload, URL, upload_id, parts, WriteOptions())
+    with pytest.raises(OriginUnavailableError):
+        await finish()
+    assert (await finish()).info == await origin.stat(URL)
+    assert bucket.get(URL.key).content.read() == b"".join(b"%d," % (n + 1) for n in range(11))
+    assert await keys(origin) == [URL.key]
+
+
+@pytest.mark.parametrize(("before", "after"), [(b"1,2,", None), (None, b"2,1,")])
+async def test_another_object_is_not_taken_for_the_finished_upload(origin, bucket, before, after):
+    if before:
+        bucket.put(URL.key, before)
+    upload_id, parts = await send_parts(origin, 2)
+    await origin.writer.abort_upload(URL, upload_id)
+    if after:
+        bucket.put(URL.key, after)
+    with pytest.raises(UploadNotFoundError):
+        await origin.writer.finish_upload(URL, upload_id, parts, WriteOptions())
 
 
 async def test_an_upload_that_fails_leaves_only_the_old_object(origin, bucket):

@@ -10,8 +10,10 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+from cacheproxy._daemon.origin.base import WriteOptions
 from cacheproxy._daemon.origin.gcs.credentials import find_token
 from cacheproxy._protocol.errors import AccessDeniedError, CredentialsError, OriginUnavailableError
+from cacheproxy._protocol.urls import ObjectUrl
 from tests.daemon.origin.scripted import answer, fetch, json_answer, object_answer
 
 USER = {
@@ -223,3 +225,11 @@ async def test_the_billing_project_is_on_every_call(serve, connect):
         assert await getattr(paying, call)("data", "key")
         with pytest.raises(AccessDeniedError, match="--gcs-billing-project"):
             await getattr(other, call)("data", "key")
+
+
+async def test_a_write_that_the_vms_scope_forbids_names_the_scope_and_no_role(serve, connect):
+    denial = json_answer({"error": {"message": "Provided scope(s) are not authorized"}}, 403)
+    writer = connect("gs", (await serve(denial)).url).writer
+    with pytest.raises(AccessDeniedError, match="cloud-platform") as caught:
+        await writer.put(ObjectUrl("gs", "data", "key"), b"", WriteOptions(), None)
+    assert "Storage Object" not in str(caught.value)

@@ -169,6 +169,12 @@ async def test_a_server_that_zips_whatever_it_may_is_asked_not_to(answering):
     assert await fetch(await answering("gs", zipping)) == b"stored"
 
 
+async def test_an_object_that_gcs_unzips_regardless_is_refused_with_the_cure(answering):
+    headers = {"x-goog-stored-content-encoding": "gzip", "Content-Type": "application/gzip"}
+    with pytest.raises(errors.OriginRefusedError, match="Cache-Control: no-transform"):
+        await fetch(await answering("gs", object_answer(headers=headers)))
+
+
 async def test_the_checksum_on_a_part_is_left_out(answering):
     headers = {"Content-Range": "bytes 0-4/10", "x-amz-checksum-crc32": "AAAAAA=="}
     origin = await answering("s3", object_answer(b"01234", 206, headers))
@@ -265,8 +271,9 @@ async def test_a_foreign_page_token_is_refused(answering):
 def test_opening_loads_no_cloud_library():
     program = """
 import sys
-from cacheproxy._daemon.origin.registry import OriginSettings, endpoint_of, open_origins
-for store in open_origins(OriginSettings()):
+from cacheproxy._daemon.origin.registry import OriginSettings, endpoint_of, open_origin
+for store in ("s3", "gs"):
+    open_origin(OriginSettings(), store)
     endpoint_of(OriginSettings(), store)
 print(*{name.partition(".")[0] for name in sys.modules})
 """

@@ -70,9 +70,13 @@ def parse_download(response: Response, url: ObjectUrl, size: int, is_whole: bool
     stored_encoding = headers.get("x-goog-stored-content-encoding")
     is_zipped = headers.get("Content-Encoding", "").lower() == "gzip"
     if stored_encoding is not None and (stored_encoding.lower() == "gzip") != is_zipped:
+        cure = "turn that off in the proxy or server before the bucket"
+        if not is_zipped:
+            # GCS itself does so if the object's type is gzip too, whatever we accept.
+            cure = f"give the object the header Cache-Control: no-transform, or {cure}"
         raise OriginRefusedError(
             f"{shown(str(url))} was {'zipped' if is_zipped else 'unzipped'} on its way, so these "
-            "are not its stored bytes: turn that off in the proxy or server before the bucket"
+            f"are not its stored bytes: {cure}"
         )
     hashes = hashes_in(headers.getall("x-goog-hash", ()))
     return ObjectInfo(

@@ -14,8 +14,9 @@ from typing import Any
 
 import aiohttp
 
+from cacheproxy._daemon.origin.instance import MetadataServer, is_outage
 from cacheproxy._daemon.origin.lookup import Found
-from cacheproxy._protocol.errors import CacheProxyError, CredentialsError, OriginUnavailableError
+from cacheproxy._protocol.errors import CredentialsError, OriginUnavailableError
 from cacheproxy._protocol.urls import shown
 
 _REQUIRED_FIELDS = {
@@ -26,6 +27,8 @@ _REQUIRED_FIELDS = {
 }
 _MAX_FILE_BYTES = 2**20
 _TIMEOUT_S = 10
+_METADATA_HOST = "metadata.google.internal"
+_METADATA_TIMEOUT_S = 5
 # gcloud-aio asks for an impersonated token of an hour, but reports the life of the source's.
 _MAX_LIFETIME_S = 3600
 _CURE = (
@@ -39,21 +42,20 @@ class GoogleToken:
     value: str = field(repr=False)
 
 
-def names_a_file() -> bool:
-    return bool(os.getenv("GOOGLE_APPLICATION_CREDENTIALS"))
+def named_file(own_file: Path | None) -> str | None:
+    """``own_file`` is that of a bucket's table."""
+    return str(own_file) if own_file else os.getenv("GOOGLE_APPLICATION_CREDENTIALS")
 
 
-def find_token() -> Found[GoogleToken]:
+def find_token(own_file: Path | None = None) -> Found[GoogleToken]:
     """Look anew each time, so that a rewritten file or a new login is noticed."""
     folder = os.getenv("CLOUDSDK_CONFIG") or "~/.config/gcloud"
-    path = os.path.expanduser(
-        os.getenv("GOOGLE_APPLICATION_CREDENTIALS")
-        or f"{folder}/application_default_credentials.json"
-    )
-    if names_a_file() or os.path.exists(path):
+    named = named_file(own_file)
+    path = os.path.expanduser(named or f"{folder}/application_default_credentials.json")
+    if named or os.path.exists(path):
         value, lifetime_s = asyncio.run(_exchange(_read_file(path), path))
     else:
-        value, lifetime_s = asyncio.run(_ask_metadata_server())
+        value, lifetime_s = _ask_metadata_server()
     if not (value and value.isascii() and value.isprintable()):
         raise CredentialsError(f"the daemon was given a malformed Google token: {_CURE}")
     return Found(GoogleToken(value), min(lifetime_s, _MAX_LIFETIME_S))
@@ -112,11 +114,11 @@ async def _exchange(fields: dict[str, Any], path: str) -> tuple[str, float]:
         except aiohttp.ClientResponseError as error:
             if 300 <= error.status < 400:
                 raise _unusable(path, "names a token service that redirects") from None
-            if _is_outage(error.status):
-                raise _outage("token service", f"answers {error.status}") from None
+            if is_outage(error.status):
+                raise _outage(f"answers {error.status}") from None
             raise _unusable(path, f"is refused by the token service ({error.status})") from None
         except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, TimeoutError):
-            raise _outage("token service", "cannot be reached") from None
+            raise _outage("cannot be reached") from None
         except Exception as error:
             raise _unusable(path, f"gives no token ({type(error).__name__})") from None
 
@@ -132,36 +134,27 @@ async def _stop_at_redirect(
     return response
 
 
-async def _ask_metadata_server() -> tuple[str, float]:
-    """Directly, not through a proxy, and without loading gcloud-aio's cryptography."""
+def _ask_metadata_server() -> tuple[str, float]:
+    """Without loading gcloud-aio's cryptography."""
     none_found = CredentialsError(f"the daemon found no Google credentials: {_CURE}")
     if os.getenv("NO_GCE_CHECK", "").lower() == "true":
         raise none_found
-    host = os.getenv("GCE_METADATA_HOST") or "metadata.google.internal"
+    host = os.getenv("GCE_METADATA_HOST")
+    url, vendor = f"http://{host or _METADATA_HOST}", None if host else "Google"
+    text = MetadataServer(url, vendor, _METADATA_TIMEOUT_S).ask(
+        "GET",
+        "/computeMetadata/v1/instance/service-accounts/default/token",
+        {"Metadata-Flavor": "Google"},
+    )
     try:
-        async with aiohttp.request(
-            "GET",
-            f"http://{host}/computeMetadata/v1/instance/service-accounts/default/token",
-            headers={"Metadata-Flavor": "Google"},
-            allow_redirects=False,
-            timeout=aiohttp.ClientTimeout(total=_TIMEOUT_S, connect=3),
-        ) as response:
-            if _is_outage(response.status):
-                raise _outage("metadata server", f"answers {response.status}")
-            token = json.loads(await response.read())
-            return str(token["access_token"]), float(token["expires_in"])
-    except CacheProxyError:
-        raise
-    except (aiohttp.ClientError, TimeoutError, ValueError, KeyError, TypeError):
+        token = json.loads(text or "")
+        return str(token["access_token"]), float(token["expires_in"])
+    except (ValueError, KeyError, TypeError):
         raise none_found from None
 
 
-def _is_outage(status: int) -> bool:
-    return status == 429 or status >= 500
-
-
-def _outage(server: str, cause: str) -> OriginUnavailableError:
+def _outage(cause: str) -> OriginUnavailableError:
     return OriginUnavailableError(
-        f"the daemon has no Google token, since the {server} {cause}: check the network, "
+        f"the daemon has no Google token, since the token service {cause}: check the network, "
         "and try again"
     )

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from cacheproxy._daemon.origin.endpoints import Endpoint, gcs_emulator, gcs_endpoint
 from cacheproxy._daemon.origin.gcs.answers import parse_refusal
-from cacheproxy._daemon.origin.gcs.credentials import find_token, names_a_file
+from cacheproxy._daemon.origin.gcs.credentials import find_token, named_file
 from cacheproxy._daemon.origin.gcs.sdk import Session, find_storage
 from cacheproxy._daemon.origin.lookup import Found, Lookup
 from cacheproxy._daemon.origin.pages import MAX_PAGE_BYTES
@@ -27,6 +27,7 @@ from cacheproxy._protocol.errors import AccessDeniedError, CacheProxyError, Cred
 from cacheproxy._protocol.urls import ObjectUrl
 
 _MAX_RESOURCE_BYTES = 2**20
+_LACKS_SCOPE = ("scope(s) are not authorized", "insufficient authentication scopes")
 JSON = "application/json; charset=UTF-8"
 
 
@@ -55,7 +56,9 @@ class GcsRequests:
     def __init__(self, settings: OriginSettings) -> None:
         self._settings = settings
         self._server = Lookup("the GCS settings", lambda: Found(_find_server(settings)))
-        self._token = Lookup("Google credentials", find_token)
+        self._token = Lookup(
+            "Google credentials", lambda: find_token(settings.table.credentials_file)
+        )
         self._storage = Lookup("the GCS client", find_storage)
         self._pool: Pool | None = None
         self._sends_token = False
@@ -146,13 +149,20 @@ class GcsRequests:
             raise unintelligible(url, "something other than JSON") from None
 
     def explain(self, refusal: Refusal, url: ObjectUrl) -> CacheProxyError:
-        message = refusal.message.lower()
+        message, source = refusal.message.lower(), self._settings.table.source
         if refusal.status == 404 and "bucket does not exist" in message:
             return no_such_bucket(url)
         if refusal.status == 400 and ("requester pays" in message or "user project" in message):
+            setting = source("billing-project", "--gcs-billing-project")
             return AccessDeniedError(
                 f"gs://{url.bucket} needs a project to bill ({refusal}): name one that the "
-                "daemon's identity may use, with --gcs-billing-project"
+                f"daemon's identity may use, with {setting}"
+            )
+        if refusal.status == 403 and any(words in message for words in _LACKS_SCOPE):
+            return CredentialsError(
+                f"the daemon's Google token lacks the scope for this ({refusal}), which no role "
+                "makes up for. A VM's default scopes only read: stop the VM and give it the scope "
+                "cloud-platform or storage-rw, or give the daemon a credentials file"
             )
         if refusal.status == 401 and self._sends_token:
             return CredentialsError(
@@ -160,9 +170,10 @@ class GcsRequests:
                 "for example with `gcloud auth application-default login`"
             )
         if self._settings.anonymous:
-            cure = "the daemon runs with --anonymous, so start it with credentials instead"
+            cure = f"the daemon runs with {source('anonymous')}, so give it credentials instead"
         elif not self._sends_token:
-            cure = "the daemon sent no token; to send one, give it an https:// --gcs-endpoint"
+            setting = source("endpoint", "--gcs-endpoint")
+            cure = f"the daemon sent no token; to send one, give it an https:// {setting}"
         else:
             cure = "grant the daemon's identity the role Storage Object Viewer on the bucket"
         return explain(refusal, url, cure)
@@ -183,4 +194,6 @@ def _find_server(settings: OriginSettings) -> _Server:
         return _Server(endpoint, "always")
     if not endpoint.is_loopback:
         return _Server(endpoint, "never")
-    return _Server(endpoint, "always" if names_a_file() else "on request")
+    return _Server(
+        endpoint, "always" if named_file(settings.table.credentials_file) else "on request"
+    )

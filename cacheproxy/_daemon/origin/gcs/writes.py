@@ -1,18 +1,21 @@
 """The store-neutral writes on GCS.
 
 A resumable upload takes its bytes only in order. So that parts can travel in parallel, each is a
-temporary object beside the real one, and the end of the upload composes and deletes them.
+temporary object beside the real one, and the end of the upload composes them, which deletes them.
 """
 
 import asyncio
 import logging
 import re
 import secrets
+from base64 import b64decode
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from cacheproxy._daemon.model import ListQuery
+from awscrt.checksums import combine_crc32c
+
+from cacheproxy._daemon.model import ListQuery, ObjectInfo
 from cacheproxy._daemon.origin.base import Origin, Part, Upload, WriteOptions, Written
 from cacheproxy._daemon.origin.gcs.answers import FIELD_OF_HEADER, Document, info_in
 from cacheproxy._daemon.origin.gcs.changes import GcsChanges, Terms
@@ -20,10 +23,12 @@ from cacheproxy._daemon.origin.gcs.requests import object_path
 from cacheproxy._daemon.origin.refusals import absence_ignored, no_such_upload
 from cacheproxy._daemon.origin.streams import RequestBody
 from cacheproxy._protocol.errors import (
+    AccessDeniedError,
     BucketNotFoundError,
     CacheProxyError,
     LimitExceededError,
     NotFoundError,
+    UploadNotFoundError,
 )
 from cacheproxy._protocol.limits import MAX_KEY_BYTES
 from cacheproxy._protocol.urls import ObjectUrl, shown
@@ -36,7 +41,19 @@ Result = TypeVar("Result")
 MAX_SOURCES = 32
 _PARTS_MARK = ".cacheproxy-parts-"
 _UPLOAD_ID = re.compile("[0-9a-f]{16}")
+# A part's generation, size and CRC32C.
+_TAG = re.compile("([0-9]{1,19})-([0-9]{1,13})-([0-9]{1,10})")
 _REQUESTS_AT_ONCE = 32
+
+
+class _Stored(NamedTuple):
+    """A part, as the temporary object that holds it."""
+
+    url: ObjectUrl
+    number: int
+    generation: int
+    size: int
+    crc32c: int
 
 
 class GcsWriter:
@@ -68,77 +85,106 @@ class GcsWriter:
         self, url: ObjectUrl, upload_id: str, part: Part, body: RequestBody, md5: str | None
     ) -> str:
         temporary = _temporary(url, upload_id, 0, part.number)
-        return (await self.put(temporary, body, WriteOptions(), md5)).version
+        info = (await self.put(temporary, body, WriteOptions(), md5)).info
+        assert info is not None
+        return f"{info.version}-{info.size}-{_crc_of(info)}"
 
     async def finish_upload(
         self, url: ObjectUrl, upload_id: str, parts: Sequence[Part], options: WriteOptions
     ) -> Written:
         if not parts:
             return await self.put(url, b"", options, None)
-        sources = {_temporary(url, upload_id, 0, part.number): part.tag for part in parts}
-        temporaries, level = list(sources), 0
-        while len(sources) > MAX_SOURCES:
-            level += 1
-            sources = await self._compose_groups(url, upload_id, level, sources)
-            temporaries += sources
-        written = await self._compose(url, url, sources, options)
+        stored = [_stored(url, upload_id, part) for part in parts]
+        written = await self._join(url, upload_id, url, stored, options)
         try:
-            await _for_each(self.delete, temporaries)
+            # Parts that were not named, and all of them on a server that ignores the option.
+            await self.abort_upload(url, upload_id)
         except CacheProxyError as error:
-            folder = shown(str(_folder(url, upload_id)))
-            log.warning("could not delete the parts of a finished upload in %s: %s", folder, error)
+            prefix = shown(str(_prefix(url, upload_id)))
+            log.warning("a finished upload may have left parts under %s: %s", prefix, error)
         return written
 
     async def abort_upload(self, url: ObjectUrl, upload_id: str) -> None:
-        folder, token = _folder(url, upload_id), None
+        prefix, token = _prefix(url, upload_id), None
         with suppress(BucketNotFoundError):
             while True:
-                page = await self._origin.list_page(ListQuery(folder, token=token))
+                page = await self._origin.list_page(ListQuery(prefix, token=token))
                 await _for_each(self.delete, [url._replace(key=it.key) for it in page.objects])
                 if (token := page.next_token) is None:
                     return
 
-    async def _compose_groups(
-        self, url: ObjectUrl, upload_id: str, level: int, sources: dict[ObjectUrl, str]
-    ) -> dict[ObjectUrl, str]:
-        pairs = list(sources.items())
-
-        async def compose(at: int) -> tuple[ObjectUrl, str]:
-            target, group = _temporary(url, upload_id, level, at), pairs[at : at + MAX_SOURCES]
-            return target, (await self._compose(url, target, dict(group), WriteOptions())).version
-
-        return dict(await _for_each(compose, range(0, len(pairs), MAX_SOURCES)))
-
-    async def _compose(
+    async def _join(
         self,
         url: ObjectUrl,
+        upload_id: str,
         target: ObjectUrl,
-        sources: dict[ObjectUrl, str],
+        parts: Sequence[_Stored],
         options: WriteOptions,
     ) -> Written:
-        if not all(tag.isascii() and tag.isdecimal() and len(tag) < 20 for tag in sources.values()):
-            raise no_such_upload(url)
-        fields = {
-            "sourceObjects": [{"name": it.key, "generation": tag} for it, tag in sources.items()],
-            "destination": {"contentType": "application/octet-stream", **fields_of(options)},
-        }
-        path = f"{object_path(target)}/compose"
+        """Compose any number of parts. It is safe to repeat, though it uses them up."""
+        level, step = 0, 1
+        while step * MAX_SOURCES < len(parts):
+            level, step = level + 1, step * MAX_SOURCES
+
+        async def source(at: int) -> Document:
+            if not level:
+                return {"name": parts[at].url.key, "generation": str(parts[at].generation)}
+            group = _temporary(url, upload_id, level, parts[at].number)
+            joined = await self._join(url, upload_id, group, parts[at : at + step], WriteOptions())
+            return {"name": group.key, "generation": joined.version}
+
         try:
+            fields = {
+                "sourceObjects": await _for_each(source, range(0, len(parts), step)),
+                "destination": {"contentType": "application/octet-stream", **fields_of(options)},
+                # Soft delete and versioning keep, and charge for, what is deleted any other way.
+                "deleteSourceObjects": True,
+            }
+            path = f"{object_path(target)}/compose"
             resource = await self._changes.call("POST", path, url, _terms(options), fields)
-        except NotFoundError:
+        except (NotFoundError, UploadNotFoundError):
+            # An earlier attempt may have succeeded, and lost its answer.
+            with suppress(NotFoundError, AccessDeniedError):
+                if _is_made_of(info := await self._origin.stat(target), parts):
+                    return Written(info.version, info.etag, info)
             raise no_such_upload(url) from None
         return _written(resource, target)
 
 
-def _folder(url: ObjectUrl, upload_id: str) -> ObjectUrl:
-    """It starts with the object's key, so it lies under every prefix that the object does."""
+def _prefix(url: ObjectUrl, upload_id: str) -> ObjectUrl:
+    """It starts with the object's key, so it lies under every prefix that the object does.
+
+    It adds no slash, of which a hierarchical bucket would make a folder that stays.
+    """
     if not _UPLOAD_ID.fullmatch(upload_id):
         raise no_such_upload(url)
-    return url._replace(key=f"{url.key}{_PARTS_MARK}{upload_id}/")
+    return url._replace(key=f"{url.key}{_PARTS_MARK}{upload_id}")
 
 
 def _temporary(url: ObjectUrl, upload_id: str, level: int, number: int) -> ObjectUrl:
-    return url._replace(key=f"{_folder(url, upload_id).key}{level}-{number:05}")
+    return url._replace(key=f"{_prefix(url, upload_id).key}-{level}-{number:05}")
+
+
+def _stored(url: ObjectUrl, upload_id: str, part: Part) -> _Stored:
+    if not (tag := _TAG.fullmatch(part.tag)):
+        raise no_such_upload(url)
+    return _Stored(_temporary(url, upload_id, 0, part.number), part.number, *map(int, tag.groups()))
+
+
+def _crc_of(info: ObjectInfo) -> int:
+    with suppress(KeyError, ValueError):
+        return int.from_bytes(b64decode(dict(info.checksums)["crc32c"])[:4])
+    return 0
+
+
+def _is_made_of(info: ObjectInfo, parts: Sequence[_Stored]) -> bool:
+    """Whether an object is newer than these parts, and has their bytes."""
+    crc = 0
+    for part in parts:
+        crc = combine_crc32c(crc, part.crc32c % 2**32, part.size)
+    is_newer = int(info.version) > max(part.generation for part in parts)
+    is_same = (info.size, _crc_of(info)) == (sum(part.size for part in parts), crc)
+    return is_newer and is_same and "crc32c" in dict(info.checksums)
 
 
 def fields_of(options: WriteOptions) -> Document:

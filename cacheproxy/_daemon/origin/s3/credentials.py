@@ -8,11 +8,12 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Any
 
-from cacheproxy._daemon.origin.endpoints import Endpoint, aws_config, is_own, s3_endpoint
-from cacheproxy._daemon.origin.lookup import Found
-from cacheproxy._daemon.origin.s3.sdk import aws_endpoint, new_session
+from cacheproxy._daemon.origin.endpoints import AwsConfig, Endpoint, is_own, s3_endpoint
+from cacheproxy._daemon.origin.lookup import Found, MetadataOutageError
+from cacheproxy._daemon.origin.s3.instance import check_role_is_absent, instance_region
+from cacheproxy._daemon.origin.s3.sdk import HostForm, bucket_endpoint, new_session
 from cacheproxy._daemon.origin.s3.sigv4 import AwsKeys
-from cacheproxy._daemon.settings import OriginSettings
+from cacheproxy._daemon.settings import BucketTable, OriginSettings
 from cacheproxy._protocol.errors import (
     CacheProxyError,
     CredentialsError,
@@ -23,7 +24,9 @@ from cacheproxy._protocol.errors import (
 from cacheproxy._protocol.urls import shown
 
 REGION = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
+DEFAULT_REGION = "us-east-1"
 
+_LINKS_AFTER_THE_PROFILE = ("ec2-credentials-file", "boto-config", "container-role", "iam-role")
 _LONGEST_LIFE_S = 365 * 86_400
 _CURE = "check them with `aws sts get-caller-identity`, or pass --anonymous for a public bucket"
 
@@ -32,66 +35,97 @@ _CURE = "check them with `aws sts get-caller-identity`, or pass --anonymous for 
 class AwsProfile:
     # None means AWS.
     endpoint: Endpoint | None
-    # The first guess for every bucket.
+    # The first guess for every bucket. Empty if it is for the instance to say.
     region: str
     tls: ssl.SSLContext | None
-    fips: bool
-    dualstack: bool
+    form: HostForm
 
     def find_endpoint(self, bucket: str, region: str) -> Found[Endpoint]:
         """Where the bucket's keys start."""
-        if self.endpoint is not None:
+        if self.endpoint is not None and self.form.addressing != "virtual":
             return Found(self.endpoint._replace(path=f"{self.endpoint.path}/{bucket}"))
         if bucket.endswith("--x-s3"):
             raise OriginRefusedError(
                 f"{bucket} is a directory bucket (S3 Express), which the daemon cannot read: "
                 "use a general purpose bucket"
             )
-        return Found(aws_endpoint(bucket, region, self.fips, self.dualstack))
+        return Found(bucket_endpoint(bucket, region, self.form))
 
 
 def find_profile(settings: OriginSettings) -> Found[AwsProfile]:
-    endpoint, config = s3_endpoint(settings), aws_config()
-
-    def setting(name: str) -> str:
-        return os.getenv(f"AWS_{name.upper()}") or str(config.get(name, ""))
-
-    region = settings.s3_region or os.getenv("AWS_REGION") or os.getenv("AWS_DEFAULT_REGION")
-    region = region or setting("region") or "us-east-1"
-    ca_bundle = setting("ca_bundle")
-    fips = setting("use_fips_endpoint").lower() == "true"
-    dualstack = setting("use_dualstack_endpoint").lower() == "true"
-    if not REGION.fullmatch(region):
+    table = settings.table
+    endpoint, config = s3_endpoint(settings), AwsConfig(table.profile)
+    region = table.region or config.get("region", settings.s3_region)
+    if region and not REGION.fullmatch(region):
         raise StartupError(
             f"{shown(region)} is not a region: set --s3-region or AWS_REGION to one like eu-west-1"
         )
+    style = table.addressing or config.get("addressing_style", settings.s3_addressing)
+    if endpoint is None:
+        switches = (
+            config.is_on(f"use_{it}_endpoint") for it in ("fips", "dualstack", "accelerate")
+        )
+        form = HostForm(None, "path" if style == "path" else "virtual", *switches)
+    else:
+        form = HostForm(str(endpoint), "virtual" if style == "virtual" else "path")
+        region = region or DEFAULT_REGION
+    is_plain = endpoint is not None and endpoint.scheme == "http"
+    return Found(AwsProfile(endpoint, region, None if is_plain else _tls(config), form))
+
+
+def find_instance_region(settings: OriginSettings) -> Found[str]:
+    """Empty if nothing says. A private subnet may reach S3 in no other region."""
+    region = instance_region(AwsConfig(settings.table.profile)) or ""
+    return Found(region if REGION.fullmatch(region) else "")
+
+
+def _tls(config: AwsConfig) -> ssl.SSLContext | None:
+    if not (bundle := config.get("ca_bundle") or os.getenv("REQUESTS_CA_BUNDLE")):
+        return None
     try:
-        tls = ssl.create_default_context(cafile=ca_bundle) if ca_bundle else None
+        if os.path.isdir(bundle):
+            return ssl.create_default_context(capath=bundle)
+        return ssl.create_default_context(cafile=bundle)
     except OSError:
         raise StartupError(
-            f"no certificate can be read from {shown(ca_bundle)}: correct AWS_CA_BUNDLE, "
-            "or ca_bundle in the AWS config file"
+            f"no certificate can be read from {shown(bundle)}: correct AWS_CA_BUNDLE, "
+            "ca_bundle in the AWS config file, or REQUESTS_CA_BUNDLE"
         ) from None
-    return Found(AwsProfile(endpoint, region, tls, fips, dualstack))
 
 
 def find_keys(settings: OriginSettings) -> Found[AwsKeys]:
     """Walk the whole chain anew, so that a rewritten file or a new login is noticed."""
+    table = settings.table
     access_key, secret_key = os.getenv("AWS_ACCESS_KEY_ID"), os.getenv("AWS_SECRET_ACCESS_KEY")
-    if access_key and secret_key and not os.getenv("AWS_CREDENTIAL_EXPIRATION"):
+    needs_chain = table.names_credentials or os.getenv("AWS_CREDENTIAL_EXPIRATION")
+    if access_key and secret_key and not needs_chain:
         # The chain's first link, without the time and memory that loading the rest would take.
         token = os.getenv("AWS_SECURITY_TOKEN") or os.getenv("AWS_SESSION_TOKEN")
         return Found(_checked_keys(access_key, secret_key, token))
     try:
-        session = new_session()
+        session = _session_of(table)
         if is_own(os.getenv("AWS_ENDPOINT_URL", ""), settings):
             # That variable would send the calls to STS and SSO to this daemon.
             session.set_config_variable("ignore_configured_endpoint_urls", True)
-        return asyncio.run(_walk_chain(session))
+        return asyncio.run(_walk_chain(session, table))
     except CacheProxyError:
         raise
     except Exception as error:
-        raise _explain(error) from None
+        raise _explain(error, table) from None
+
+
+def _session_of(table: BucketTable) -> Any:
+    if not table.names_credentials:
+        return new_session()
+    # With a profile given, botocore passes over the keys and the role in the variables.
+    session = new_session(profile=table.profile or "default")
+    if table.credentials_file is not None:
+        session.set_config_variable("credentials_file", str(table.credentials_file))
+        # A role or a login of the same name in the config would outrank the file.
+        session.set_config_variable("config_file", os.devnull)
+    for link in _LINKS_AFTER_THE_PROFILE:
+        session.get_component("credential_provider").remove(link)
+    return session
 
 
 def _checked_keys(access_key: str, secret_key: str, token: str | None) -> AwsKeys:
@@ -102,9 +136,15 @@ def _checked_keys(access_key: str, secret_key: str, token: str | None) -> AwsKey
     return keys
 
 
-async def _walk_chain(session: Any) -> Found[AwsKeys]:
+async def _walk_chain(session: Any, table: BucketTable) -> Found[AwsKeys]:
     credentials = await session.get_credentials()
+    if credentials is None and table.names_credentials:
+        raise CredentialsError(
+            f"the AWS profile {shown(session.profile)}, for {table.bucket}, has no credentials: "
+            "give it keys, a role or a login. The daemon uses no others for that bucket"
+        )
     if credentials is None:
+        check_role_is_absent(AwsConfig(None))
         raise CredentialsError(
             "the daemon found no AWS credentials: give it AWS_ACCESS_KEY_ID and "
             "AWS_SECRET_ACCESS_KEY, AWS_PROFILE or a role, or pass --anonymous for a public bucket"
@@ -124,7 +164,7 @@ async def _walk_chain(session: Any) -> Found[AwsKeys]:
     )
 
 
-def _explain(error: Exception) -> CacheProxyError:
+def _explain(error: Exception, table: BucketTable) -> CacheProxyError:
     """Repeat only the messages that cannot quote a secret."""
     from botocore import exceptions as known
 
@@ -135,13 +175,16 @@ def _explain(error: Exception) -> CacheProxyError:
         known.InvalidConfigError,
     )
     is_outage = isinstance(error, known.ConnectionError | known.HTTPClientError)
+    outage = OriginUnavailableError
     if isinstance(error, harmless):
         cause = shown(str(error))
     elif isinstance(error, known.SSOError | known.TokenRetrievalError):
         cause = "the SSO session has ended; run `aws sso login`"
     elif isinstance(error, known.CredentialRetrievalError):
         cause = f"their source, {error.kwargs['provider']}, failed"
-        is_outage = error.kwargs["provider"] == "container-role"
+        if error.kwargs["provider"] == "Ec2InstanceMetadata":
+            check_role_is_absent(AwsConfig(table.profile))
+        is_outage, outage = error.kwargs["provider"] == "container-role", MetadataOutageError
     elif isinstance(error, known.ClientError):
         code = error.response.get("Error", {}).get("Code") or ""
         cause = f"{error.operation_name} answers {shown(code)}"
@@ -151,5 +194,6 @@ def _explain(error: Exception) -> CacheProxyError:
         cause = f"{shown(str(error.filename))}: {error.strerror}"
     else:
         cause = type(error).__name__
-    kind = OriginUnavailableError if is_outage else CredentialsError
-    return kind(f"the daemon cannot load its AWS credentials ({cause}): {_CURE}")
+    kind = outage if is_outage else CredentialsError
+    whose = f"the AWS credentials for {table.bucket}" if table.bucket else "its AWS credentials"
+    return kind(f"the daemon cannot load {whose} ({cause}): {_CURE}")

@@ -32,6 +32,7 @@ class S3Origin:
         self.writer = S3Writer(self.requests)
         # By folder: whether to ask for an object's first block with no range.
         self._skips_range: LRUCache[str, bool] = LRUCache(_MOST_FOLDERS)
+        self._found_buckets: LRUCache[str, bool] = LRUCache(_MOST_FOLDERS)
 
     async def get(
         self, url: ObjectUrl, start: int = 0, end: int | None = None, version: str | None = None
@@ -68,6 +69,8 @@ class S3Origin:
                 (await self.get(url, end=1)).close()
             answer = await self.requests.send("HEAD", url, _WITH_CHECKSUMS)
         if isinstance(answer, Refusal):
+            if answer.status == 404 and not answer.code and await self._lacks_bucket(url):
+                raise no_such_bucket(url)
             raise self.requests.explain(answer, url)
         answer.close()
         length = answer.headers.get("Content-Length", "")
@@ -121,6 +124,16 @@ class S3Origin:
 
     async def close(self) -> None:
         await self.requests.close()
+
+    async def _lacks_bucket(self, url: ObjectUrl) -> bool:
+        """The 404 to a HEAD does not say what is missing. A bucket that exists is asked once."""
+        if self._found_buckets.get(url.bucket):
+            return False
+        answer = await self.requests.send("HEAD", url._replace(key=""), {})
+        if not isinstance(answer, Refusal):
+            answer.close()
+        self._found_buckets[url.bucket] = answer.status in (200, 403)
+        return answer.status == 404
 
 
 def as_s3(origin: Origin) -> S3Origin:

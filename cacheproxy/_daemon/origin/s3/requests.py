@@ -27,7 +27,14 @@ from cacheproxy._daemon.origin.s3.answers import (
     broke_off,
     parse_refusal,
 )
-from cacheproxy._daemon.origin.s3.credentials import REGION, AwsProfile, find_keys, find_profile
+from cacheproxy._daemon.origin.s3.credentials import (
+    DEFAULT_REGION,
+    REGION,
+    AwsProfile,
+    find_instance_region,
+    find_keys,
+    find_profile,
+)
 from cacheproxy._daemon.origin.streams import BodyStream, RequestBody
 from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._protocol.errors import (
@@ -61,6 +68,8 @@ class _Route:
     endpoint: Lookup[Endpoint]
     # While the bucket's first request is finding out whether the region is right.
     discovery: asyncio.Event | None = None
+    # Nothing named the region.
+    is_guess: bool = False
     # The origin has answered by this route.
     is_known: bool = False
 
@@ -70,6 +79,7 @@ class S3Requests:
         self._settings = settings
         self._profile = Lookup("the AWS settings", partial(find_profile, settings))
         self._keys = Lookup("AWS credentials", partial(find_keys, settings))
+        self._instance_region = Lookup("the region", partial(find_instance_region, settings))
         self._client = Lookup("the S3 client", sdk.find_client)
         self._pool: Pool | None = None
         self._routes: dict[str, _Route] = {}
@@ -86,7 +96,7 @@ class S3Requests:
 
         An empty key means the bucket itself. Header names are in lower case. The request is
         repeated only for another region or with other credentials, once for each. A streamed
-        body cannot be repeated, so then the caller is told to send it again.
+        body that has been read cannot be repeated, so then the caller is told to send it again.
         """
         route = self._routes.get(url.bucket)
         if isinstance(body, BodyStream) and (route is None or not route.is_known):
@@ -100,6 +110,16 @@ class S3Requests:
             route, discovery = await self._early_route(url.bucket)
         try:
             return await self._send_by(route, method, url, headers, query, body)
+        except OriginUnavailableError as error:
+            if route.is_known or not route.is_guess:
+                raise
+            # The instance may be able to tell by now.
+            if await self._instance_region.replace("", certain=False):
+                self._routes.pop(url.bucket, None)
+            setting = self._settings.table.source("region", "--s3-region")
+            raise type(error)(
+                f"{error}. A private subnet reaches only its own region: name it with {setting}"
+            ) from None
         finally:
             if discovery is not None:
                 route.discovery = None
@@ -164,16 +184,22 @@ class S3Requests:
             )
         if code == "RequestTimeout":
             return OriginUnavailableError(f"the origin gave up on {name} ({refusal}): try again")
+        source = self._settings.table.source
         if self._settings.anonymous:
-            cure = "the daemon runs with --anonymous, so start it with credentials instead"
+            cure = f"the daemon runs with {source('anonymous')}, so give it credentials instead"
         else:
             cure = "grant the daemon's identity s3:GetObject and s3:ListBucket"
             if not self._settings.requester_pays:
-                cure += ", or pass --requester-pays if the bucket needs that"
+                cure += f", or set {source('requester-pays')} if the bucket needs that"
         return explain(refusal, url, f"{cure}. Without the right to list, a missing key gets this")
 
     async def close(self) -> None:
-        lookups: list[Lookup[Any]] = [self._profile, self._keys, self._client]
+        lookups: list[Lookup[Any]] = [
+            self._profile,
+            self._keys,
+            self._instance_region,
+            self._client,
+        ]
         for lookup in lookups + [route.endpoint for route in self._routes.values()]:
             await lookup.close()
         if self._pool is not None:
@@ -184,14 +210,17 @@ class S3Requests:
         profile = await self._profile.get()
         if not self._settings.anonymous:
             await self._keys.get()
+        # After the keys, whose search waits for a metadata server that is late.
+        named = profile.region or await self._instance_region.get()
         if self._pool is None:
             self._pool = Pool(self._settings.connect_timeout_s, profile.tls)
 
         if (route := self._routes.get(bucket)) is None:
             if len(self._routes) >= _MAX_ROUTES:
                 del self._routes[next(iter(self._routes))]
-            endpoint = _endpoint_in(profile.region, bucket, profile)
-            route = self._routes[bucket] = _Route(profile.region, endpoint, asyncio.Event())
+            region = named or DEFAULT_REGION
+            endpoint = _endpoint_in(region, bucket, profile)
+            route = self._routes[bucket] = _Route(region, endpoint, asyncio.Event(), not named)
             return route, route.discovery
         await route.endpoint.get()
         if route.discovery is not None:

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from cacheproxy._daemon.origin.endpoints import Endpoint
@@ -30,6 +30,17 @@ _send: ContextVar[Send] = ContextVar("send")
 _session_lock = threading.Lock()
 
 
+class HostForm(NamedTuple):
+    """All that a bucket's host depends on, but its name and region."""
+
+    # None means AWS.
+    endpoint: str | None = None
+    addressing: str = "virtual"
+    fips: bool = False
+    dualstack: bool = False
+    accelerate: bool = False
+
+
 def new_session(**options: Any) -> Any:
     """This blocks."""
     from aiobotocore.session import AioSession
@@ -40,17 +51,17 @@ def new_session(**options: Any) -> Any:
     return AioSession(**options)
 
 
-def aws_endpoint(bucket: str, region: str, fips: bool, dualstack: bool) -> Endpoint:
+def bucket_endpoint(bucket: str, region: str, form: HostForm) -> Endpoint:
     """Where the bucket's keys start. This blocks."""
     from botocore.exceptions import BotoCoreError
 
     try:
-        client = _client(region, fips, dualstack)
+        client = _client(region, form)
         url = asyncio.run(client.generate_presigned_url("head_bucket", {"Bucket": bucket}))
     except BotoCoreError as error:
         raise OriginRefusedError(
-            f"AWS has no host for {bucket} in {region} ({shown(str(error))}): check the region, "
-            "AWS_USE_FIPS_ENDPOINT and AWS_USE_DUALSTACK_ENDPOINT"
+            f"there is no host for {bucket} in {region} ({shown(str(error))}): check the region, "
+            "AWS_USE_FIPS_ENDPOINT, AWS_USE_DUALSTACK_ENDPOINT and use_accelerate_endpoint"
         ) from None
     scheme, authority, path, _, _ = urlsplit(url)
     return Endpoint(scheme, authority, path.rstrip("/"))
@@ -58,7 +69,7 @@ def aws_endpoint(bucket: str, region: str, fips: bool, dualstack: bool) -> Endpo
 
 def find_client() -> Found[Any]:
     """One for ``call``. It serves every region and endpoint, since only ``send`` knows those."""
-    return Found(_client("us-east-1", False, False))
+    return Found(_client("us-east-1", HostForm()))
 
 
 async def call(
@@ -105,15 +116,19 @@ def _plain_session() -> Any:
 
 
 @lru_cache(maxsize=64)
-def _client(region: str, fips: bool, dualstack: bool) -> Any:
+def _client(region: str, form: HostForm) -> Any:
     from aiobotocore.config import AioConfig
     from botocore import UNSIGNED
 
     config = AioConfig(
         signature_version=UNSIGNED,
-        use_fips_endpoint=fips,
-        use_dualstack_endpoint=dualstack,
-        s3={"addressing_style": "virtual", "us_east_1_regional_endpoint": "regional"},
+        use_fips_endpoint=form.fips,
+        use_dualstack_endpoint=form.dualstack,
+        s3={
+            "addressing_style": form.addressing,
+            "use_accelerate_endpoint": form.accelerate,
+            "us_east_1_regional_endpoint": "regional",
+        },
         ignore_configured_endpoint_urls=True,
         # Any other mode may ask the instance's metadata server.
         defaults_mode="legacy",
@@ -123,7 +138,8 @@ def _client(region: str, fips: bool, dualstack: bool) -> Any:
 
     async def create() -> Any:
         # Leaving the block closes only the client's own connections.
-        async with _plain_session().create_client("s3", region, config=config) as client:
+        options = {"endpoint_url": form.endpoint, "config": config}
+        async with _plain_session().create_client("s3", region, **options) as client:
             return client
 
     with _session_lock:

@@ -81,7 +81,7 @@ async def copy(
 ) -> Document:
     terms = request.terms(*_COPY_PARAMETERS, headers=_COPY_KEYS)
     request.service.writes.check(url)
-    request.service.allow(source)
+    request.service.allow_copy(source, url)
     # Any field at all would replace the source's metadata.
     fields = {n: v for n, v in placed(fields, url).items() if n not in ("bucket", "name")}
     target, changed = object_path(url).removeprefix("/storage/v1"), [url]

@@ -53,7 +53,7 @@ class GcsRequest(StoreRequest):
 
     def origin(self) -> GcsOrigin:
         """For what the cache cannot answer."""
-        return cast(GcsOrigin, self.service.origin("gs"))
+        return cast(GcsOrigin, self.service.origin(self.url))
 
 
 class Wanted:

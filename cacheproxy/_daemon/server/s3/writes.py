@@ -48,7 +48,7 @@ class _Write:
         self.may_cache = CUSTOMER_KEY.isdisjoint(self.headers)
         self._request, self._url = request, request.url
         self._writes = request.service.writes
-        self._writer = as_s3(request.service.origin("s3")).writer
+        self._writer = as_s3(request.service.origin(request.url)).writer
         self._writes.check(request.url)
         if request.query.get("uploadId") == "":
             # Some servers take an empty id for none, and would write or delete the object itself.
@@ -76,7 +76,7 @@ class _Write:
 
     def allow_source(self) -> list[ObjectUrl]:
         """The objects whose absence would fail this copy."""
-        self._request.service.allow(source := requests.take_source(self.headers))
+        self._request.service.allow_copy(source := requests.take_source(self.headers), self._url)
         return [source, self._url] if "if-match" in self.headers else [source]
 
     async def copy(self, root_name: str, sources: list[ObjectUrl], on_wait: OnWait) -> Result:
@@ -138,7 +138,7 @@ async def delete_many(request: StoreRequest) -> web.Response:
     digest = Digest(["md5"])
     digest.update(body)
     headers["content-md5"] = digest.in_base64()["md5"]
-    writer = as_s3(request.service.origin("s3")).writer
+    writer = as_s3(request.service.origin(request.url)).writer
     ask = partial(writer.ask, "POST", request.url, headers, request.query, "DeleteResult", body)
     async with writes.changing(*urls):
         result = await writes.send(urls[0], ask, slow=True)
