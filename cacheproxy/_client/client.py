@@ -311,6 +311,7 @@ class Client:
             self.open(source, fresh=True) as original,
             self.open(url, "wb", content_type=transfer.guess_type(url)) as file,
         ):
+            file.expect_size(original.info.size)
             shutil.copyfileobj(original, file, transfer.COPY_BYTES)
         return file.info
 
@@ -329,6 +330,7 @@ class Client:
             open(path, "rb") as original,
             self.open(url, mode, content_type=content_type, if_match=if_match) as file,
         ):
+            file.expect_size(os.fstat(original.fileno()).st_size)
             shutil.copyfileobj(original, file, transfer.COPY_BYTES)
         return file.info
 

@@ -7,6 +7,7 @@ import base64
 import hashlib
 import json
 import logging
+import math
 import random
 import threading
 import time
@@ -39,8 +40,10 @@ log = logging.getLogger("cacheproxy")
 
 # A multiple of the cache's blocks, so that the daemon keeps each part as it is.
 PART_BYTES = 16 * 2**20
-# Parts double in size after each run of this many, so that the largest object fits.
-_PARTS_PER_SIZE = 1000
+# Cloudflare R2 takes only equal parts. An object that outgrows this many has no other way to fit,
+# so its parts then double after each run, which reaches 5 TiB.
+_EQUAL_PARTS = 8000
+_PARTS_PER_SIZE = 150
 _PARTS_IN_FLIGHT = 8
 _PAUSES_S = (0.1, 0.5, 2.0, 5.0, 10.0)
 # An origin may take minutes to join the parts, and the daemon says nothing meanwhile.
@@ -104,16 +107,30 @@ class Upload:
         self._aborted = threading.Event()
         self._parts: list[Any] = []
         self._offset = 0
+        self._part_bytes = PART_BYTES
+
+    def expect_size(self, size_bytes: int) -> None:
+        """Before the first part, make the parts so large that they can stay equal."""
+        if not self._parts:
+            units = math.ceil(size_bytes / (_EQUAL_PARTS * PART_BYTES))
+            self._part_bytes = max(self._part_bytes, units * PART_BYTES)
 
     @property
     def next_part_bytes(self) -> int:
-        return min(PART_BYTES << len(self._parts) // _PARTS_PER_SIZE, MAX_BODY_BYTES)
+        doublings = max(0, 1 + (len(self._parts) - _EQUAL_PARTS) // _PARTS_PER_SIZE)
+        return min(self._part_bytes << doublings, MAX_BODY_BYTES)
 
     def send_part(self, body: bytearray) -> None:
         """Return once the part is on its way. ``body`` must not change afterwards."""
         if len(self._parts) == MAX_PARTS:
             raise LimitExceededError(
                 f"{shown(self.url)} is past the limit of {self._offset:,} bytes: split it"
+            )
+        if len(self._parts) == _EQUAL_PARTS:
+            log.warning(
+                "the parts of %s now grow, which Cloudflare R2 refuses: for that store, call the "
+                "file's expect_size() before the first write",
+                shown(self.url),
             )
         if self._path is None:
             fields = {"url": self.url, "headers": self._headers}

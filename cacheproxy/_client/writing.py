@@ -63,12 +63,20 @@ class ObjectWriter(io.BufferedIOBase):
     def tell(self) -> int:
         return self._position
 
+    def expect_size(self, size_bytes: int) -> None:
+        """Say, before the first write, about how large the object will be.
+
+        Only a store that wants equal parts needs it, as Cloudflare R2 does, and only above 134 GB.
+        """
+        self._upload.expect_size(size_bytes)
+
     def write(self, data: Any) -> int:
         view = memoryview(data)
         # A view with a zero in its shape cannot be cast.
         view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
         length = len(view)
         with self._all_or_nothing():
+            self.expect_size(self._position + length)
             while view:
                 # A full part waits for the next byte, so that the last is never empty.
                 if len(self._buffer) == self._upload.next_part_bytes:

@@ -97,6 +97,7 @@ class Push:
         """Send the bytes that the file had when it was opened. It may grow meanwhile."""
         file.seek(0)
         with self._client.open(url, "wb") as target:
+            target.expect_size(before.st_size)
             left = before.st_size
             while left and (piece := file.read(min(left, _PIECE_BYTES))):
                 target.write(piece)

@@ -66,6 +66,7 @@ def writing(client: Client, url: str, options: WriteOptions) -> Iterator[ObjectW
 
 def upload(client: Client, url: str, options: WriteOptions, source: BinaryIO) -> ObjectInfo:
     with writing(client, url, _typed(url, options)) as writer:
+        writer.expect_size(_bytes_left(source))
         shutil.copyfileobj(source, writer, COPY_BYTES)
     return writer.info
 
@@ -113,6 +114,7 @@ def _try_append(client: Client, url: str, options: WriteOptions, addition: Binar
                     return True
                 options = _inheriting(client, url, options)
             with open_writer(client, url, _typed(url, options)) as writer:
+                writer.expect_size(old_size + _bytes_left(addition))
                 shutil.copyfileobj(old, writer, COPY_BYTES)
                 shutil.copyfileobj(addition, writer, COPY_BYTES)
     except ObjectChangedError:
@@ -146,6 +148,15 @@ def _may_hold(client: Client, url: str, offset: int, expected: BinaryIO) -> bool
         except ObjectChangedError:
             continue
     return True
+
+
+def _bytes_left(source: BinaryIO) -> int:
+    """Zero for a pipe, whose size nobody knows."""
+    if not source.seekable():
+        return 0
+    start, end = source.tell(), source.seek(0, io.SEEK_END)
+    source.seek(start)
+    return end - start
 
 
 def _typed(url: str, options: WriteOptions) -> WriteOptions:
