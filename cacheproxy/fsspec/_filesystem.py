@@ -202,6 +202,20 @@ class CacheProxyFileSystem(AbstractFileSystem):  # type: ignore[misc]
     ) -> bytes:
         return self.client.read(self._url_to_read(path, options), start, end)
 
+    def cat_ranges(
+        self,
+        paths: list[str],
+        starts: Any,
+        ends: Any,
+        max_gap: int | None = None,
+        on_error: str = "return",
+        **options: Any,
+    ) -> Any:
+        # Older releases of fsspec drop the options, and would read another version than was asked.
+        for path in paths if options else ():
+            self._url_to_read(path, options)
+        return super().cat_ranges(paths, starts, ends, max_gap, on_error, **options)
+
     def cat(
         self, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any
     ) -> Any:
