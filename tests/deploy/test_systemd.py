@@ -1,19 +1,31 @@
+import json
 import os
 import re
+import shlex
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 
+from cacheproxy import Client
 from cacheproxy._daemon.notify import Supervisor
 from tests.deploy import DEPLOY
 from tests.support.daemons import PATIENCE_S, settings_from
 from tests.support.programs import require_program
 
 UNIT = DEPLOY / "systemd" / "cacheproxy.service"
+FOLDER_UNIT = UNIT.with_name("cacheproxy-folder.service")
+DROP_IN = UNIT.with_name("local-ssd.conf")
+
+
+def values(unit, key):
+    return re.findall(rf"(?m)^{key}=(.*)$", unit.read_text())
 
 
 def analyze(*arguments):
@@ -29,15 +41,83 @@ def manager():
         yield listener
 
 
-def test_the_unit_verifies(tmp_path):
+def test_the_units_verify(tmp_path):
     # systemd looks for the program, so the unit is given this environment's.
     unit = tmp_path / UNIT.name
     unit.write_text(
         UNIT.read_text().replace("/opt/cacheproxy/bin", str(Path(sys.executable).parent))
     )
-    verified = analyze("verify", unit)
+    (tmp_path / f"{UNIT.name}.d").mkdir()
+    shutil.copy(DROP_IN, tmp_path / f"{UNIT.name}.d")
+    verified = analyze("verify", unit, shutil.copy(FOLDER_UNIT, tmp_path))
     assert (verified.returncode, verified.stdout) == (0, "")
-    assert UNIT.name not in verified.stderr
+    assert "cacheproxy" not in verified.stderr
+
+
+def test_the_folder_is_made_before_each_start_once_the_wiped_ssd_is_mounted(tmp_path):
+    assert values(DROP_IN, "Requires") == values(DROP_IN, "After") == [FOLDER_UNIT.name]
+    assert not values(FOLDER_UNIT, "RemainAfterExit")
+    ssd = tmp_path / "ssd"
+    # The SSD is mounted after the first look, which hides whatever was made before.
+    programs = {
+        "mountpoint": f"test $2 = {ssd} -a -e {ssd}/mounted",
+        "sleep": f"rm -rf {ssd}; mkdir {ssd}; touch {ssd}/mounted",
+    }
+    for name, script in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+
+    for command in values(FOLDER_UNIT, "ExecStart"):
+        ours = command.replace("/mnt/ssd", str(ssd)).replace(
+            "-o cacheproxy -g cacheproxy", f"-o {os.getuid()} -g {os.getgid()}"
+        )
+        subprocess.run(shlex.split(ours), env={"PATH": f"{tmp_path}:{os.defpath}"}, check=True)
+
+    [folder] = values(DROP_IN, "ReadWritePaths")
+    assert (ssd / "mounted").exists()
+    assert (ssd / Path(folder).relative_to("/mnt/ssd")).stat().st_mode & 0o777 == 0o750
+    assert f'cache-dir = "{folder}"' in UNIT.with_suffix(".toml").read_text()
+
+
+class InstanceMetadata(BaseHTTPRequestHandler):
+    def do_GET(self):
+        keys = {"AccessKeyId": "of-the-vm", "SecretAccessKey": "s", "Token": "t"}
+        answers = {
+            "trainer": json.dumps({**keys, "Expiration": "2099-01-01T00:00:00Z"}),
+            "region": "us-east-1",
+        }
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(answers.get(self.path.rpartition("/")[2], "trainer").encode())
+
+    do_PUT = do_GET
+
+
+def test_the_daemon_is_ready_before_the_metadata_server_and_uses_it_later(
+    manager, spawn_daemon, bucket, tmp_path
+):
+    bucket.put("a", b"body")
+    manager.bind(str(tmp_path / "notify"))
+    with HTTPServer(("127.0.0.1", 0), InstanceMetadata, bind_and_activate=False) as metadata:
+        # It refuses connections until it is activated.
+        metadata.server_bind()
+        env = {
+            "NOTIFY_SOCKET": manager.getsockname(),
+            "AWS_ACCESS_KEY_ID": "",
+            "AWS_SECRET_ACCESS_KEY": "",
+            "AWS_EC2_METADATA_DISABLED": "false",
+            "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://127.0.0.1:{metadata.server_port}",
+        }
+        daemon = spawn_daemon(signed=True, env=env)
+        assert manager.recv(4096).startswith(b"READY=1")
+
+        metadata.server_activate()
+        threading.Thread(target=metadata.serve_forever, args=[0.01], daemon=True).start()
+        with Client(daemon.url) as client:
+            body = client.read(bucket.url("a", "s3"))
+        metadata.shutdown()
+    assert body == b"body"
+    assert "Credential=of-the-vm/" in bucket.log[-1].headers["Authorization"]
 
 
 def test_the_units_exposure_is_at_most_2_5():
