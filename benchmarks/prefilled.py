@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from awscrt.checksums import crc64nvme
+import anycrc
 
 from cacheproxy._daemon.cache.persistence import Persistence
 from cacheproxy._daemon.model import ObjectInfo
@@ -94,6 +94,9 @@ def _row(number: int) -> Row:
     """With all that S3 says of a photo, since the index holds that in memory."""
     body = content_of(number).read()
     etag = f'"{hashlib.md5(body, usedforsecurity=False).hexdigest()}"'
-    checksum = ("crc64nvme", base64.b64encode(crc64nvme(body).to_bytes(8)).decode())
+    checksum = (
+        "crc64nvme",
+        base64.b64encode(anycrc.Model("CRC64-NVME").calc(body).to_bytes(8)).decode(),
+    )
     info = ObjectInfo(len(body), etag, etag, LONG_AGO, (checksum,), _HEADERS)
     return Row(pack_info(info), time.time(), [(0, _file_id(number))])

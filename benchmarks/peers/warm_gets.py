@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from awscrt.checksums import crc32c
+import google_crc32c
 
 from benchmarks.harness import Figure, Rig, WrongBytesError, at_least, at_most, simulated_rig
 from benchmarks.peers import servers
@@ -131,7 +131,7 @@ def _download(folder_url: str, dataset: Dataset, times: int = _SHARD_READS) -> _
             connection.request("GET", f"{address.path}{number:07}.bin")
             response = connection.getresponse()
             while length := response.readinto(buffer):
-                crc = crc32c(buffer[:length], crc)
+                crc = google_crc32c.extend(crc, buffer[:length])
             took_s.append(time.perf_counter() - started)
             expected = Synthetic(dataset.object_bytes, seed=number).checksum("crc32c")
             if crc.to_bytes(4) != base64.b64decode(expected):

@@ -3,7 +3,7 @@
 import random
 from typing import Literal, NamedTuple
 
-from awscrt.checksums import crc32c
+import google_crc32c
 
 from benchmarks.peers.contestants import RECHECKING, WIDE_NGINX, Contestant
 from benchmarks.peers.readers.messages import LARGE_BYTES, Dataset, Item
@@ -93,7 +93,7 @@ class Workload(NamedTuple):
         content, crc = Synthetic(self.object_bytes, seed=number), 0
         end = self.object_bytes if end is None else end
         for at in range(start, end, 2**20):
-            crc = crc32c(content.read(at, min(end, at + 2**20)), crc)
+            crc = google_crc32c.extend(crc, content.read(at, min(end, at + 2**20)))
         return Item(number, start, end, crc)
 
 

@@ -13,9 +13,9 @@ _PIECE_BYTES = 2**20
 _CRCS: dict[str, tuple[Callable[[bytes, int], int], int]] = {"crc32": (zlib.crc32, 4)}
 # An install without the daemon's dependencies has only the standard library's algorithms.
 with suppress(ImportError):
-    from awscrt import checksums
+    from anycrc import Model
 
-    _CRCS |= {"crc32c": (checksums.crc32c, 4), "crc64nvme": (checksums.crc64nvme, 8)}
+    _CRCS |= {"crc32c": (Model("CRC32-ISCSI").calc, 4), "crc64nvme": (Model("CRC64-NVME").calc, 8)}
 
 _FASTEST_FIRST = (*_CRCS, "sha256", "sha1", "md5")
 

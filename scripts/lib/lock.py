@@ -20,7 +20,7 @@ from typing import Any
 from environments import Environment
 from workspace import LOCKS, PYPROJECT, TOOLS, SetupError, exclusively, exit_with, run, say
 
-# The daemon has the same versions in every environment: this group's.
+# The daemon has the same versions in every environment but the lowest: this group's.
 RUNTIME = "runtime"
 
 
@@ -31,6 +31,7 @@ class Group:
     python_floor: str
     omitted: list[str]
     follows_runtime: bool
+    is_lowest: bool
 
     @property
     def lock(self) -> Path:
@@ -61,6 +62,7 @@ def read_groups() -> list[Group]:
     groups = []
     for name in sorted(declared, key=lambda name: name != RUNTIME):
         has_daemon = name not in options["standalone"]
+        is_lowest = name in options["lowest"]
         requirements = _expand(declared, name) + (project["dependencies"] if has_daemon else [])
         groups.append(
             Group(
@@ -68,7 +70,8 @@ def read_groups() -> list[Group]:
                 requirements=sorted(set(requirements)),
                 python_floor=project["requires-python"].removeprefix(">="),
                 omitted=options["omit"],
-                follows_runtime=has_daemon and name != RUNTIME,
+                follows_runtime=has_daemon and name != RUNTIME and not is_lowest,
+                is_lowest=is_lowest,
             )
         )
     return groups
@@ -90,14 +93,16 @@ def resolve(group: Group, upgrades: list[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         wanted, output = Path(scratch, "wanted.in"), Path(scratch, "pins.txt")
         wanted.write_text("\n".join(group.requirements), "utf-8")
-        # uv keeps the versions that it finds in its output file.
-        output.write_text(group.lock.read_text("utf-8") if group.lock.exists() else "", "utf-8")
+        # uv keeps the versions that it finds in its output file, even above a lowered floor.
+        if group.lock.exists() and not group.is_lowest:
+            output.write_text(group.lock.read_text("utf-8"), "utf-8")
         run(
             *(uv.folder / "bin" / "uv", "pip", "compile", wanted, "--output-file", output),
             *("--quiet", "--universal", "--generate-hashes", "--no-header", "--no-annotate"),
             *("--python", uv.python, "--python-version", group.python_floor),
             *(f"--no-emit-package={name}" for name in group.omitted),
             *([f"--constraints={RUNTIME}.txt"] if group.follows_runtime else []),
+            *(["--resolution=lowest-direct"] if group.is_lowest else []),
             *upgrades,
             cwd=LOCKS,
             env=_pip_settings_for_uv(uv.python) | os.environ,

@@ -288,6 +288,7 @@ def test_a_file_that_was_only_touched_is_read_in_place_again(relayed, relay, dae
     assert relay.count(HTTP_BATCH) == 1
 
 
+@pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="conda builds Python without it")
 @pytest.mark.parametrize(("code", "batches"), [(errno.EAGAIN, 1), (errno.EOPNOTSUPP, 0)])
 def test_what_is_not_in_memory_is_left_to_the_daemon_where_the_kernel_can_tell(
     relayed, relay, cached, monkeypatch, code, batches

@@ -18,7 +18,9 @@ def test_importing_the_package_loads_only_the_standard_library():
         "print(*set(sys.modules) - before)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names == {"cacheproxy"}
+    # Python 3.15 generates a module of its own that it does not list.
+    standard = {*sys.stdlib_module_names, "_missing_stdlib_info"}
+    assert {name.partition(".")[0] for name in loaded} - standard == {"cacheproxy"}
     assert not [name for name in loaded if name.startswith("cacheproxy._daemon")]
 
 

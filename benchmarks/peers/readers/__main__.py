@@ -8,7 +8,7 @@ import time
 import traceback
 from multiprocessing.connection import Connection
 
-from awscrt.checksums import crc32c
+import google_crc32c
 
 from benchmarks.peers.readers.base import BaseReader
 from benchmarks.peers.readers.messages import Dataset, Delivered, Failed, Pass
@@ -24,7 +24,7 @@ def consume(reader: BaseReader, work: Pass) -> Delivered | Failed:
             waited_s = 0.0
             for piece in pieces:
                 waited_s += time.perf_counter() - asked
-                crc, length = crc32c(piece, crc), length + len(piece)
+                crc, length = google_crc32c.extend(crc, piece), length + len(piece)
                 asked = time.perf_counter()
             if (crc, length) != (item.crc32c, item.end - item.start):
                 return Failed(f"wrong bytes for {reader.dataset.key(item.number)}")

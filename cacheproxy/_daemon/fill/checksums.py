@@ -2,10 +2,10 @@
 
 import base64
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from awscrt import checksums
+import anycrc
 
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._protocol.errors import IntegrityError
@@ -14,14 +14,13 @@ from cacheproxy._protocol.urls import shown
 
 class _Crc(NamedTuple):
     width_bytes: int
-    update: Callable[[bytes | bytearray, int], int]
-    combine: Callable[[int, int, int], int]
+    model: Any
 
 
 _CRCS = {
-    "crc32c": _Crc(4, checksums.crc32c, checksums.combine_crc32c),
-    "crc64nvme": _Crc(8, checksums.crc64nvme, checksums.combine_crc64nvme),
-    "crc32": _Crc(4, checksums.crc32, checksums.combine_crc32),
+    "crc32c": _Crc(4, anycrc.Model("CRC32-ISCSI")),
+    "crc64nvme": _Crc(8, anycrc.Model("CRC64-NVME")),
+    "crc32": _Crc(4, anycrc.Model("CRC32-ISO-HDLC")),
 }
 CRC_NAMES = tuple(_CRCS)
 _CHEAPEST_FIRST = (*CRC_NAMES, "sha256", "sha1", "md5")
@@ -56,7 +55,7 @@ class Digest:
 
     def update(self, piece: bytes | bytearray) -> None:
         for name, value in self.crcs.items():
-            self.crcs[name] = _CRCS[name].update(piece, value)
+            self.crcs[name] = _CRCS[name].model.calc(piece, value)
         for running in self._hashes.values():
             running.update(piece)
 
@@ -81,7 +80,7 @@ def combined(algorithm: str, parts: Iterable[tuple[int, int]]) -> bytes:
     """The CRC of parts in a row, each given by its own CRC and its length."""
     crc, value = _CRCS[algorithm], 0
     for part, length in parts:
-        value = crc.combine(value, part, length)
+        value = crc.model.combine(value, part, length)
     return value.to_bytes(crc.width_bytes)
 
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from awscrt.checksums import crc32c
+import google_crc32c as crc32c
 
 from cacheproxy._daemon.store.nowait import READ_FLAGS, Buffers, open_nowait, read_nowait
 from cacheproxy._daemon.store.page_cache import is_resident
@@ -58,7 +58,7 @@ class BlockFiles:
     def write(self, file: StoredFile, body: bytes | bytearray) -> None:
         """Leaves no file behind if it fails."""
         path = self._path(file.file_id)
-        header = blockfile.header(*file, crc32c(body))
+        header = blockfile.header(*file, crc32c.value(body))
         try:
             fd = os.open(path, _CREATE_FLAGS, self._file_mode)
         except FileNotFoundError:
@@ -96,7 +96,7 @@ class BlockFiles:
         """The block, checked against its identity and checksum."""
         header, body = bytearray(HEADER_BYTES), bytearray(file.length)
         self._read(file.file_id, [header, body], 0, wait)
-        if header != blockfile.header(*file, crc32c(body)):
+        if header != blockfile.header(*file, crc32c.value(body)):
             raise DamagedBlockError
         return body
 
@@ -105,7 +105,7 @@ class BlockFiles:
         whole = self._scratch.lend(HEADER_BYTES + length)
         self._read(file_id, [whole], 0, wait=False)
         body = whole[HEADER_BYTES:]
-        if whole[:HEADER_BYTES] != blockfile.header(file_id, url, length, crc32c(body)):
+        if whole[:HEADER_BYTES] != blockfile.header(file_id, url, length, crc32c.value(body)):
             raise DamagedBlockError
         return body
 
@@ -122,7 +122,7 @@ class BlockFiles:
         body = memoryview(self.read_whole(file, wait=True))
         running_crcs = array("I", [0])
         for start in range(0, file.length if for_parts else 0, CHUNK_BYTES):
-            running_crcs.append(crc32c(body[start : start + CHUNK_BYTES], running_crcs[-1]))
+            running_crcs.append(crc32c.extend(running_crcs[-1], body[start : start + CHUNK_BYTES]))
         return running_crcs if for_parts else ()
 
     def is_resident(self, file_id: int, length: int) -> bool:
@@ -170,7 +170,7 @@ class BlockFiles:
         start = first * CHUNK_BYTES
         chunks = bytearray(min(stop * CHUNK_BYTES, file.length) - start)
         self._read(file.file_id, [chunks], HEADER_BYTES + start, wait)
-        if crc32c(chunks, running_crcs[first]) != running_crcs[stop]:
+        if crc32c.extend(running_crcs[first], chunks) != running_crcs[stop]:
             raise DamagedBlockError
         del chunks[offset - start + count :], chunks[: offset - start]
         return chunks

@@ -13,14 +13,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-from awscrt import checksums
+import anycrc
 
 Algorithm = Literal["crc32", "crc32c", "crc64nvme", "md5", "sha1", "sha256"]
 
+_ISCSI, _NVME, _ZIP = map(anycrc.Model, ("CRC32-ISCSI", "CRC64-NVME", "CRC32-ISO-HDLC"))
 _CRCS = {
-    "crc32": (checksums.crc32, checksums.combine_crc32, 4),
-    "crc32c": (checksums.crc32c, checksums.combine_crc32c, 4),
-    "crc64nvme": (checksums.crc64nvme, checksums.combine_crc64nvme, 8),
+    "crc32": (_ZIP.calc, _ZIP.combine, 4),
+    "crc32c": (_ISCSI.calc, _ISCSI.combine, 4),
+    "crc64nvme": (_NVME.calc, _NVME.combine, 8),
 }
 # A prime, so that bytes from the wrong block never look right, whatever the block size.
 _PERIOD_BYTES = 1_048_573

@@ -265,3 +265,10 @@ async def test_requester_pays_is_signed_on_every_call_if_set(serve, connect, pay
     for request in server.requests:
         assert request.headers.get("x-amz-request-payer") == ("requester" if pays else None)
         assert ("x-amz-request-payer" in request.headers["authorization"]) == pays
+
+
+def test_a_profile_of_aws_login_names_the_library_that_a_plain_install_lacks(config, monkeypatch):
+    monkeypatch.setattr("aiobotocore.credentials.EC", None)
+    config.write_text("[default]\nlogin_session = arn:aws:iam::123456789012:user/me\n")
+    with pytest.raises(CredentialsError, match=r"pip install .botocore\[crt\]"):
+        find_keys(OriginSettings())

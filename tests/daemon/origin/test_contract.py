@@ -10,8 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import anycrc
+import google_crc32c
 import pytest
-from awscrt import checksums
 
 from cacheproxy._daemon.origin.walk import walk
 from cacheproxy._protocol.errors import (
@@ -29,8 +30,8 @@ from tests.daemon.origin.scripted import body_of, fetch
 BODY = random.Random(1).randbytes(700_000)
 DIGESTS = {
     "crc32": lambda data: zlib.crc32(data).to_bytes(4),
-    "crc32c": lambda data: checksums.crc32c(data).to_bytes(4),
-    "crc64nvme": lambda data: checksums.crc64nvme(data).to_bytes(8),
+    "crc32c": lambda data: google_crc32c.value(data).to_bytes(4),
+    "crc64nvme": lambda data: anycrc.Model("CRC64-NVME").calc(data).to_bytes(8),
     "md5": lambda data: hashlib.md5(data).digest(),
 }
 

@@ -6,7 +6,7 @@ import zlib
 
 import diskcache
 import pytest
-from awscrt.checksums import crc32c
+from google_crc32c import value as crc32c
 from msgspec import msgpack
 
 from cacheproxy._protocol.errors import StartupError

@@ -173,6 +173,7 @@ def _explain(error: Exception, table: BucketTable) -> CacheProxyError:
         known.ConfigParseError,
         known.PartialCredentialsError,
         known.InvalidConfigError,
+        known.MissingDependencyException,
     )
     is_outage = isinstance(error, known.ConnectionError | known.HTTPClientError)
     outage = OriginUnavailableError

@@ -7,7 +7,7 @@ import json
 from contextlib import closing
 from urllib.parse import quote, urlencode, urlsplit
 
-from awscrt import checksums
+import google_crc32c
 
 from tests.support.daemons import PATIENCE_S, Answer, exchange
 
@@ -21,7 +21,7 @@ CUSTOMER_KEY = {
 
 
 def crc32c(body: bytes) -> str:
-    return base64.b64encode(checksums.crc32c(body).to_bytes(4)).decode()
+    return base64.b64encode(google_crc32c.value(body).to_bytes(4)).decode()
 
 
 def md5(body: bytes) -> str:
