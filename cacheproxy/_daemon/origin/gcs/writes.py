@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
-from awscrt.checksums import combine_crc32c
+import anycrc
 
 from cacheproxy._daemon.model import ListQuery, ObjectInfo
 from cacheproxy._daemon.origin.base import Origin, Part, Upload, WriteOptions, Written
@@ -44,6 +44,7 @@ _UPLOAD_ID = re.compile("[0-9a-f]{16}")
 # A part's generation, size and CRC32C.
 _TAG = re.compile("([0-9]{1,19})-([0-9]{1,13})-([0-9]{1,10})")
 _REQUESTS_AT_ONCE = 32
+_CRC32C = anycrc.Model("CRC32-ISCSI")
 
 
 class _Stored(NamedTuple):
@@ -181,7 +182,7 @@ def _is_made_of(info: ObjectInfo, parts: Sequence[_Stored]) -> bool:
     """Whether an object is newer than these parts, and has their bytes."""
     crc = 0
     for part in parts:
-        crc = combine_crc32c(crc, part.crc32c % 2**32, part.size)
+        crc = _CRC32C.combine(crc, part.crc32c % 2**32, part.size)
     is_newer = int(info.version) > max(part.generation for part in parts)
     is_same = (info.size, _crc_of(info)) == (sum(part.size for part in parts), crc)
     return is_newer and is_same and "crc32c" in dict(info.checksums)
