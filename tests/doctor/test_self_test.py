@@ -403,7 +403,7 @@ def test_a_server_that_lists_other_keys_gets_none_of_them_deleted(filled, self_t
 
     filled.put("other", b"mine")
     tamper(when(is_op("list"), whole_bucket))
-    assert {"listing", "put"} <= named(self_test("gs", writes=True), "failed")
+    assert named(self_test("gs", writes=True), "failed") == {"connection"}
     assert left_in(filled) == sorted([*KEYS, "other"])
 
 

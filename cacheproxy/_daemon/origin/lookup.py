@@ -52,7 +52,7 @@ class Lookup(Generic[T]):
         self._find = find
         self._clock = clock
         self._value: T | None = None
-        self._found_at = self._renew_at = self._expires_at = -math.inf
+        self._found_at = self._renew_at = self.expires_at = -math.inf
         self._failure: CacheProxyError | None = None
         self._search_again_at = -math.inf
         self._search: asyncio.Task[None] | None = None
@@ -63,7 +63,7 @@ class Lookup(Generic[T]):
         now = self._clock()
         if now >= self._renew_at:
             search = self._start_search(now)
-            if now >= self._expires_at:
+            if now >= self.expires_at:
                 await self._wait_for(search)
         assert self._value is not None
         return self._value
@@ -116,7 +116,7 @@ class Lookup(Generic[T]):
             self._value, self._failure, self._found_at = found.value, None, self._clock()
             lifetime_s = max(found.lifetime_s, 1.0)
             self._renew_at = started_at + lifetime_s - min(lifetime_s / 2, 300)
-            self._expires_at = started_at + lifetime_s - min(lifetime_s / 10, 30)
+            self.expires_at = started_at + lifetime_s - min(lifetime_s / 10, 30)
         finally:
             self._search = None
 

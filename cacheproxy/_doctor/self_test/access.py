@@ -87,7 +87,7 @@ class AccessChecks:
         await self._bucket.ask(lambda: lookup.replace(before))
         await self._ask_again()
         found = "the same" if await lookup.get() == before else "new"
-        life_s = lookup._expires_at - time.time()
+        life_s = lookup.expires_at - time.time()
         if math.isfinite(life_s):
             return f"A second search gave {found} credentials, good for {duration(max(life_s, 0))}."
         if token:
@@ -127,10 +127,10 @@ class AccessChecks:
         if self._is_anonymous:
             raise UncheckedError("With --anonymous, the daemon uses no credentials.")
         if not isinstance(origin, GcsOrigin):
-            return as_s3(origin).requests._keys
-        if not origin.requests._sends_token:
+            return as_s3(origin).requests.keys
+        if not origin.requests.sends_token:
             raise UncheckedError("The daemon sends no token to this endpoint.")
-        return origin.requests._token
+        return origin.requests.token
 
 
 def _check_at_fault(error: CacheProxyError) -> str:

@@ -27,11 +27,6 @@ class ListingChecks:
             "No object was listed under the prefix.",
             "Give a prefix that holds some objects. It is taken as written, not as a glob.",
         )
-        require(
-            all(key.startswith(self._bucket.prefix.key) for key in keys),
-            "The listing holds keys from outside the prefix.",
-            WITHOUT_LISTING,
-        )
         return "The prefix can be listed."
 
     async def listing_order(self) -> str:

@@ -11,6 +11,7 @@ from cacheproxy._daemon.origin.gcs.origin import GcsOrigin
 from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._protocol.errors import (
     LimitExceededError,
+    OriginRefusedError,
     OriginUnavailableError,
     PreconditionFailedError,
     UploadNotFoundError,
@@ -120,3 +121,20 @@ async def test_a_key_too_long_for_its_parts_is_refused_at_the_start(origin):
     await origin.writer.start_upload(URL._replace(key="k" * 982), WriteOptions())
     with pytest.raises(LimitExceededError, match="shorten it by 1 byte"):
         await origin.writer.start_upload(URL._replace(key="k" * 983), WriteOptions())
+
+
+async def test_an_abort_deletes_nothing_of_a_listing_that_ignores_its_prefix(
+    origin, bucket, monkeypatch
+):
+    bucket.put("other", b"mine")
+    upload_id, _ = await send_parts(origin, 1)
+    call = origin.requests.call
+
+    def without_prefix(operation, url, terms, *arguments):
+        terms = terms._replace(query={**terms.query, "prefix": ""})
+        return call(operation, url, terms, *arguments)
+
+    monkeypatch.setattr(origin.requests, "call", without_prefix)
+    with pytest.raises(OriginRefusedError, match="outside the prefix"):
+        await origin.writer.abort_upload(URL, upload_id)
+    assert "other" in await keys(origin)

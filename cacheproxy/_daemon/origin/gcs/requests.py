@@ -56,12 +56,12 @@ class GcsRequests:
     def __init__(self, settings: OriginSettings) -> None:
         self._settings = settings
         self._server = Lookup("the GCS settings", lambda: Found(_find_server(settings)))
-        self._token = Lookup(
+        self.token = Lookup(
             "Google credentials", lambda: find_token(settings.table.credentials_file)
         )
         self._storage = Lookup("the GCS client", find_storage)
         self._pool: Pool | None = None
-        self._sends_token = False
+        self.sends_token = False
 
     async def send(
         self,
@@ -81,19 +81,19 @@ class GcsRequests:
         endpoint, gets_token = await self._server.get()
         if self._pool is None:
             self._pool = Pool(self._settings.connect_timeout_s)
-            self._sends_token = gets_token == "always"
+            self.sends_token = gets_token == "always"
         if self._settings.gcs_billing_project:
             query = {**query, "userProject": self._settings.gcs_billing_project}
         path, query_text = endpoint.path + path, encode_query(query)
         may_renew = gets_token != "never"
         while True:
             sent = {"accept-encoding": "identity", "user-agent": USER_AGENT, **headers}
-            token = await self._token.get() if self._sends_token else None
+            token = await self.token.get() if self.sends_token else None
             if token is not None:
                 sent["authorization"] = f"Bearer {token.value}"
             response = await self._pool.send(method, endpoint, path, query_text, sent, body)
             if response.status < 300 or response.status == accepting:
-                self._token.note_accepted()
+                self.token.note_accepted()
                 return response
 
             refusal = parse_refusal(response, await read_whole(response, MAX_ERROR_BODY_BYTES))
@@ -102,9 +102,9 @@ class GcsRequests:
             if refusal.status != 401 or not may_renew:
                 return refusal
             if token is None:
-                await self._token.get()
-                self._sends_token = True
-            elif not await self._token.replace(token):
+                await self.token.get()
+                self.sends_token = True
+            elif not await self.token.replace(token):
                 return refusal
             may_renew = False
 
@@ -164,14 +164,14 @@ class GcsRequests:
                 "makes up for. A VM's default scopes only read: stop the VM and give it the scope "
                 "cloud-platform or storage-rw, or give the daemon a credentials file"
             )
-        if refusal.status == 401 and self._sends_token:
+        if refusal.status == 401 and self.sends_token:
             return CredentialsError(
                 f"the origin refuses the daemon's Google credentials ({refusal}): renew them, "
                 "for example with `gcloud auth application-default login`"
             )
         if self._settings.anonymous:
             cure = f"the daemon runs with {source('anonymous')}, so give it credentials instead"
-        elif not self._sends_token:
+        elif not self.sends_token:
             setting = source("endpoint", "--gcs-endpoint")
             cure = f"the daemon sent no token; to send one, give it an https:// {setting}"
         else:
@@ -179,7 +179,7 @@ class GcsRequests:
         return explain(refusal, url, cure)
 
     async def close(self) -> None:
-        for lookup in (self._server, self._token, self._storage):
+        for lookup in (self._server, self.token, self._storage):
             await lookup.close()
         if self._pool is not None:
             await self._pool.close()

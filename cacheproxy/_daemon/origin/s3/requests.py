@@ -78,7 +78,7 @@ class S3Requests:
     def __init__(self, settings: OriginSettings) -> None:
         self._settings = settings
         self._profile = Lookup("the AWS settings", partial(find_profile, settings))
-        self._keys = Lookup("AWS credentials", partial(find_keys, settings))
+        self.keys = Lookup("AWS credentials", partial(find_keys, settings))
         self._instance_region = Lookup("the region", partial(find_instance_region, settings))
         self._client = Lookup("the S3 client", sdk.find_client)
         self._pool: Pool | None = None
@@ -196,7 +196,7 @@ class S3Requests:
     async def close(self) -> None:
         lookups: list[Lookup[Any]] = [
             self._profile,
-            self._keys,
+            self.keys,
             self._instance_region,
             self._client,
         ]
@@ -209,7 +209,7 @@ class S3Requests:
         """The first request to a bucket gets an event to set, and those that come with it wait."""
         profile = await self._profile.get()
         if not self._settings.anonymous:
-            await self._keys.get()
+            await self.keys.get()
         # After the keys, whose search waits for a metadata server that is late.
         named = profile.region or await self._instance_region.get()
         if self._pool is None:
@@ -247,7 +247,7 @@ class S3Requests:
         may_move = may_renew = True
         while True:
             region, endpoint = route.region, await route.endpoint.get()
-            keys = None if self._settings.anonymous else await self._keys.get()
+            keys = None if self._settings.anonymous else await self.keys.get()
             path = endpoint.path + key_path or "/"
             sent = {"host": endpoint.authority, **headers}
             if self._settings.requester_pays:
@@ -264,7 +264,7 @@ class S3Requests:
             route.is_known = True
             is_unchanged = response.status == 304 and method in _READS and _asks_if_changed(headers)
             if response.status < 300 or is_unchanged:
-                self._keys.note_accepted()
+                self.keys.note_accepted()
                 return response
 
             refusal, named_region = parse_refusal(
@@ -284,7 +284,7 @@ class S3Requests:
             certain = refusal.code in _REFUSED_KEYS
             # The answer to a HEAD has no body to say what is wrong.
             is_suspect = certain or (not refusal.code and refusal.status in (400, 401, 403))
-            if not (may_renew and is_suspect and await self._keys.replace(keys, certain=certain)):
+            if not (may_renew and is_suspect and await self.keys.replace(keys, certain=certain)):
                 return refusal.without((keys.secret_key, keys.token))
             may_renew = False
 

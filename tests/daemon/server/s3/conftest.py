@@ -37,9 +37,9 @@ def s3(open_port) -> Port:
 def start_on_minio(start_daemon, minio):
     """In front of a new bucket, of which these prefixes may be read and written."""
 
-    def start(readable=None, writable="", *, versioned=False) -> InFrontOfMinio:
+    def start(readable=None, writable="", *, versioned=False, immutable=None) -> InFrontOfMinio:
         name = minio.new_bucket(versioned=versioned)
-        prefixes = {"--allow": readable, "--allow-write": writable}
+        prefixes = {"--allow": readable, "--allow-write": writable, "--immutable": immutable}
         flags = [f"{flag}=s3://{name}/{key}" for flag, key in prefixes.items() if key is not None]
         daemon = start_daemon(LISTEN, f"--s3-endpoint={minio.endpoint}", *flags, signed=True)
         return InFrontOfMinio(

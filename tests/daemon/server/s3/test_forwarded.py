@@ -69,7 +69,8 @@ def test_a_listing_has_the_owners_that_the_origin_shows(real, query, has_owner):
 
 
 def test_a_listing_of_versions_invalidates_by_the_latest_alone(start_on_minio):
-    daemon, proxied, direct = start_on_minio(versioned=True)
+    # Or a new object would be rechecked within moments.
+    daemon, proxied, direct = start_on_minio(versioned=True, immutable="")
     direct.put("a b", b"old")
     proxied.get("a b")
     daemon.settle()
