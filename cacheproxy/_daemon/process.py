@@ -11,11 +11,12 @@ from contextlib import suppress
 import uvloop
 
 from cacheproxy._daemon.app import drain, serving
-from cacheproxy._daemon.collector import calm_the_collector
 from cacheproxy._daemon.config.table import Settings
+from cacheproxy._daemon.heap import calm_the_collector, keep_heap_trimmed
 from cacheproxy._daemon.logs import log_to_stderr
 from cacheproxy._daemon.notify import Supervisor
 from cacheproxy._daemon.server.context import Context
+from cacheproxy._daemon.tasks import Tasks
 from cacheproxy._protocol.sizes import show_size
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,9 @@ async def _serve(settings: Settings) -> None:
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
 
     supervisor = Supervisor(os.environ)
-    watchdog = asyncio.create_task(supervisor.feed_watchdog())
+    tasks = Tasks()
+    tasks.spawn(supervisor.feed_watchdog())
+    tasks.spawn(keep_heap_trimmed())
     async with serving(settings) as context:
         calm_the_collector()
         _announce(context, settings)
@@ -51,7 +54,7 @@ async def _serve(settings: Settings) -> None:
             await asyncio.wait([draining, impatience], return_when=asyncio.FIRST_COMPLETED)
             draining.cancel()
             impatience.cancel()
-    watchdog.cancel()
+    await tasks.close()
 
 
 def _announce(context: Context, settings: Settings) -> None:

@@ -14,12 +14,12 @@ from msgspec.structs import replace
 
 from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import block_length
-from cacheproxy._daemon.collector import calm_the_collector
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.fill.memory import MemoryBudget, Urgency
 from cacheproxy._daemon.fill.pipeline import open_block, run_fill
 from cacheproxy._daemon.fill.workers import messages
 from cacheproxy._daemon.fill.workers.messages import FillOrder, Outcome, Report
+from cacheproxy._daemon.heap import calm_the_collector, keep_heap_trimmed
 from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.origin.transfer import Transfer
 from cacheproxy._daemon.settings import ServiceSettings
@@ -112,6 +112,7 @@ async def _serve() -> None:
     async for settings in messages.receive(reader, ServiceSettings):
         worker = Worker(settings, writer)
         worker.tasks.spawn(worker.report())
+        worker.tasks.spawn(keep_heap_trimmed())
         calm_the_collector()
         async for orders in messages.receive(reader, list[FillOrder]):
             for order in orders:
