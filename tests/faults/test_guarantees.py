@@ -1,6 +1,8 @@
-"""docs/guarantees.md names real tests, and each promise has a mechanism to remove."""
+"""The manual names real tests, and each promise has a mechanism to remove."""
 
 import re
+
+import pytest
 
 from tests.faults.mechanisms import MECHANISMS, ROOT
 
@@ -13,9 +15,10 @@ def named_in(text: str) -> set[str]:
     return set(re.findall(r"`(test_\w+)`", text))
 
 
-def test_each_test_that_the_page_names_exists():
+@pytest.mark.parametrize("page", ["guarantees.md", "clouds.md"])
+def test_each_test_that_a_page_names_exists(page):
     sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    named = named_in("".join(PROMISES.values()))
+    named = named_in((ROOT / "docs" / page).read_text())
     assert named
     assert named - set(re.findall(r"^(?:async )?def (test_\w+)\(", sources, re.M)) == set()
 

@@ -123,7 +123,7 @@ class Pool:
             reason = getattr(error.certificate_error, "verify_message", "it is not valid")
             return OriginRefusedError(
                 f"the certificate of {place} is not trusted ({reason}): check the endpoint, or "
-                "set SSL_CERT_FILE to the certificate of your authority"
+                "set SSL_CERT_FILE, or for S3 AWS_CA_BUNDLE, to the certificate of your authority"
             )
         if isinstance(error, TimeoutError):
             return OriginTimeoutError(
