@@ -13,7 +13,7 @@ import msgspec
 from cacheproxy import __version__
 from cacheproxy._daemon.config.table import SETTINGS, Settings
 from cacheproxy._daemon.origin.identity import check_named_credentials, identity_of
-from cacheproxy._daemon.origin.registry import endpoint_of
+from cacheproxy._daemon.origin.registry import endpoint_of, located
 from cacheproxy._daemon.server.connections import Connections, connection_limit
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.gcs.front import GcsFront
@@ -79,7 +79,8 @@ async def serving(
             tls = {port: certificate.context for port in tcp if port.check_token}
 
         own_ports = tuple(bound.getsockname()[1] for bound in tcp.values())
-        service = CacheService(settings.service.with_own_ports(own_ports), clock)
+        fixed = await asyncio.to_thread(located, settings.service.with_own_ports(own_ports))
+        service = CacheService(fixed, clock)
         origin_access = await asyncio.to_thread(_origin_access, service.settings)
         await service.start()
         stack.push_async_callback(service.close)

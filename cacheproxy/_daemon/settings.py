@@ -29,6 +29,18 @@ class BucketTable(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return f'{key} in [buckets."{self.bucket}"]' if self.bucket else flag or f"--{key}"
 
 
+class Location(Struct, frozen=True):
+    """Where an origin is, once the flags, the variables and the AWS files have been read."""
+
+    # Scheme, authority and path. None means AWS, where the host depends on the bucket.
+    endpoint: tuple[str, str, str] | None
+    # The first guess for every S3 bucket. Empty if nothing names one.
+    region: str = ""
+    # Such as ``cn``, with buckets of its own. Empty for AWS's usual one, and for other stores.
+    partition: str = ""
+    is_emulator: bool = False
+
+
 class OriginSettings(Struct, frozen=True, kw_only=True):
     s3_endpoint: str | None = None
     s3_region: str | None = None
@@ -41,6 +53,8 @@ class OriginSettings(Struct, frozen=True, kw_only=True):
     # Where the daemon itself listens, so that it never takes itself for its origin.
     own_ports: tuple[int, ...] = (8470, 8471, 8472)
     table: BucketTable = BucketTable()
+    # None outside a daemon, where it is looked up on demand.
+    location: Location | None = None
 
 
 class ServiceSettings(Struct, frozen=True, kw_only=True):
@@ -58,6 +72,8 @@ class ServiceSettings(Struct, frozen=True, kw_only=True):
     origin: OriginSettings = field(default_factory=OriginSettings)
     # By URL, those that have a table. Read them through ``origins``.
     buckets: dict[str, OriginSettings] = {}
+    # By ``origin_name``. Fixed at the start, since what is cached is tagged with them.
+    locations: dict[str, Location] = {}
     allow: tuple[str, ...] = ()
     allow_write: tuple[str, ...] = ()
 
@@ -80,9 +96,10 @@ class ServiceSettings(Struct, frozen=True, kw_only=True):
 
     def origins(self) -> dict[str, OriginSettings]:
         """By ``origin_name``: each store's, and that of each bucket with a table."""
-        ports = self.origin.own_ports
-        own = {name: replace(bucket, own_ports=ports) for name, bucket in self.buckets.items()}
-        return dict.fromkeys(STORES, self.origin) | own
+        return {
+            name: replace(it, own_ports=self.origin.own_ports, location=self.locations.get(name))
+            for name, it in (dict.fromkeys(STORES, self.origin) | self.buckets).items()
+        }
 
     def with_own_ports(self, ports: tuple[int, ...]) -> "ServiceSettings":
         return replace(self, origin=replace(self.origin, own_ports=ports))

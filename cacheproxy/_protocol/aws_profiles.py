@@ -52,6 +52,9 @@ class AwsProfiles:
     def is_defined(self, name: str) -> bool:
         return name in self._profiles or self._credentials.has_section(name)
 
+    def region(self, name: str) -> str:
+        return self._settings(name).get("region", "")
+
     def ignores_endpoints(self, name: str) -> bool:
         """Whether the profile's clients go to AWS, whatever the files and the variables name."""
         ignore = self._ignore or self._settings(name).get("ignore_configured_endpoint_urls", "")

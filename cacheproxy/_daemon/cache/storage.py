@@ -7,7 +7,7 @@ from collections.abc import Callable
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.cache.recovery import Recovery
 from cacheproxy._daemon.counters import Counters
-from cacheproxy._daemon.origin.registry import endpoint_of
+from cacheproxy._daemon.origin.registry import cache_tag
 from cacheproxy._daemon.policy.eviction import EvictionPolicy
 from cacheproxy._daemon.policy.freshness import Freshness
 from cacheproxy._daemon.settings import ServiceSettings
@@ -34,9 +34,7 @@ class Storage:
         clock: Callable[[], float],
     ) -> None:
         """This blocks."""
-        self.endpoints = {
-            name: endpoint_of(it, name[:2]) for name, it in settings.origins().items()
-        }
+        self.endpoints = {name: cache_tag(it, name[:2]) for name, it in settings.origins().items()}
         self.folder = folder = Folder(settings.cache_dir, group_access=settings.group_access)
         folder.open()
         self.device = folder.device()

@@ -6,16 +6,20 @@ Everything here may block.
 
 import ipaddress
 import os
+import re
 import socket
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
 from yarl import URL
 
-from cacheproxy._daemon.settings import OriginSettings
+from cacheproxy._daemon.settings import BucketTable, Location, OriginSettings
 from cacheproxy._protocol.access import DEFAULT_ENDPOINTS
 from cacheproxy._protocol.aws_profiles import ENDPOINT_VARIABLES, AwsProfiles, config_path
 from cacheproxy._protocol.errors import StartupError
+
+_PARTITION = re.compile(r"(?:aws-)?(cn|eusc|[a-z]+-(?:gov|iso[a-z]?))-")
 
 
 class Endpoint(NamedTuple):
@@ -37,36 +41,79 @@ class Endpoint(NamedTuple):
             return host == "localhost"
 
 
-def s3_endpoint(settings: OriginSettings) -> Endpoint | None:
-    """None means AWS, where the host depends on the bucket."""
+def locate(settings: OriginSettings, store: str) -> Location:
+    """Raises ``StartupError`` if the endpoint is malformed or is the daemon."""
+    if settings.location is not None:
+        return settings.location
+    if store == "gs":
+        return Location(_gcs_endpoint(settings), is_emulator=bool(_gcs_emulator(settings)))
+    endpoint = _s3_endpoint(settings)
+    region = _s3_region(settings, is_on_aws=endpoint is None)
+    return Location(endpoint, region, "" if endpoint else partition_of(region))
+
+
+def endpoint_at(location: Location) -> Endpoint | None:
+    return None if location.endpoint is None else Endpoint(*location.endpoint)
+
+
+def partition_of(region: str) -> str:
+    found = _PARTITION.match(region)
+    return found[1] if found else ""
+
+
+def _table_profiles(table: BucketTable) -> AwsProfiles:
+    """A table's credentials file stands in for the usual one."""
+    environment = dict(os.environ)
+    if table.credentials_file:
+        environment["AWS_SHARED_CREDENTIALS_FILE"] = str(table.credentials_file)
+        if not table.profile:
+            # The config's default profile belongs to the buckets with no table.
+            environment["AWS_CONFIG_FILE"] = os.devnull
+    return AwsProfiles(environment)
+
+
+def _s3_region(settings: OriginSettings, *, is_on_aws: bool) -> str:
+    table = settings.table
+    named = table.names_credentials and _table_profiles(table).region(table.profile or "default")
+    if own := table.region or named:
+        return own
+    if is_on_aws and table.bucket and _s3_endpoint(replace(settings, table=BucketTable())):
+        return ""  # The flags and the variables describe another store.
+    if given := settings.s3_region or os.getenv("AWS_REGION") or os.getenv("AWS_DEFAULT_REGION"):
+        return given
+    profiles = AwsProfiles(os.environ)
+    return "" if table.profile else profiles.region(profiles.chosen)
+
+
+def _s3_endpoint(settings: OriginSettings) -> Endpoint | None:
     table = settings.table
     if table.endpoint:
         endpoint = _given(table.endpoint, table.source("endpoint"), settings)
         return None if str(endpoint) == DEFAULT_ENDPOINTS["s3"] else endpoint
-    if table.profile:
-        for text in AwsProfiles(os.environ).s3_endpoints(table.profile):
+    if table.names_credentials:
+        for text in _table_profiles(table).s3_endpoints(table.profile or "default"):
             if not is_own(text, settings):
                 return _parse(text, f"endpoint_url of the {table.source('profile')}")
     if settings.s3_endpoint:
         return _given(settings.s3_endpoint, "--s3-endpoint", settings)
-    for text, source in _inherited_s3_endpoints(table.profile):
+    for text, source in _inherited_s3_endpoints(table):
         if not is_own(text, settings):
             return _parse(text, source)
     return None
 
 
-def gcs_endpoint(settings: OriginSettings) -> Endpoint:
+def _gcs_endpoint(settings: OriginSettings) -> Endpoint:
     if settings.table.endpoint:
         endpoint = _given(settings.table.endpoint, settings.table.source("endpoint"), settings)
     elif settings.gcs_endpoint:
         endpoint = _given(settings.gcs_endpoint, "--gcs-endpoint", settings)
     else:
-        endpoint = gcs_emulator(settings) or Endpoint("https", "storage.googleapis.com")
+        endpoint = _gcs_emulator(settings) or Endpoint("https", "storage.googleapis.com")
     # Google's clients disagree on whether an endpoint includes this.
     return endpoint._replace(path=endpoint.path.removesuffix("/storage/v1"))
 
 
-def gcs_emulator(settings: OriginSettings) -> Endpoint | None:
+def _gcs_emulator(settings: OriginSettings) -> Endpoint | None:
     """The emulator that the environment names, if that is the origin."""
     text = os.environ.get("STORAGE_EMULATOR_HOST", "").strip()
     if settings.table.endpoint or settings.gcs_endpoint or not text:
@@ -123,10 +170,10 @@ def _parse(text: str, source: str) -> Endpoint:
     return Endpoint(url.scheme, authority, url.raw_path.rstrip("/"))
 
 
-def _inherited_s3_endpoints(profile: str | None) -> Iterator[tuple[str, str]]:
+def _inherited_s3_endpoints(table: BucketTable) -> Iterator[tuple[str, str]]:
     """Each endpoint with its source, in the order of the AWS SDKs."""
-    profiles = AwsProfiles(os.environ)
-    name = profile or profiles.chosen
+    profiles = _table_profiles(table) if table.profile else AwsProfiles(os.environ)
+    name = table.profile or profiles.chosen
     if profiles.ignores_endpoints(name):
         return
     for variable in ENDPOINT_VARIABLES:
@@ -149,8 +196,7 @@ class AwsConfig:
 
     def get(self, name: str, flag: str | None = None) -> str:
         first = self._named.get(name) or flag or os.getenv(f"AWS_{name.upper()}")
-        fallback = os.getenv("AWS_DEFAULT_REGION") if name == "region" else None
-        return str(first or fallback or self._values.get(name, ""))
+        return str(first or self._values.get(name, ""))
 
     def is_on(self, name: str) -> bool:
         return self.get(name).lower() == "true"

@@ -33,7 +33,15 @@ def check_named_credentials(table: BucketTable) -> None:
             f"{table.source('credentials-file')} is {shown(str(table.credentials_file))}, which "
             "is not a file: check the path"
         )
-    if table.profile and not AwsProfiles(_selecting(table, os.environ)).is_defined(table.profile):
+    if table.credentials_file and table.bucket.startswith("s3:"):
+        name = table.profile or "default"
+        alone = _selecting(table, {"AWS_CONFIG_FILE": os.devnull})
+        if not AwsProfiles(alone).is_defined(name):
+            raise StartupError(
+                f"{table.source('credentials-file')} has no profile {shown(name)}: add it, or "
+                "set profile to one that the file has"
+            )
+    elif table.profile and not AwsProfiles(os.environ).is_defined(table.profile):
         raise StartupError(
             f"{table.source('profile')} is {shown(table.profile)}, which the daemon's AWS config "
             "and credentials files do not have: check it with `aws configure list-profiles`"

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from cacheproxy._daemon.counters import Counters, OriginCounters
 from cacheproxy._daemon.origin.base import Origin
 from cacheproxy._daemon.origin.client import OriginClient
-from cacheproxy._daemon.origin.endpoints import gcs_endpoint, s3_endpoint
+from cacheproxy._daemon.origin.endpoints import endpoint_at, locate
 from cacheproxy._daemon.origin.gcs.origin import GcsOrigin
 from cacheproxy._daemon.origin.s3.origin import S3Origin
 from cacheproxy._daemon.policy.timing import Concurrency
@@ -30,7 +30,8 @@ class Origins:
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         most = _MOST_REQUESTS if descriptors < 0 else min(_MOST_REQUESTS, descriptors // 4)
         self.settings = settings
-        self._by_name = {name: open_origin(it, name[:2]) for name, it in settings.origins().items()}
+        self._own = settings.origins()
+        self._by_name = {name: open_origin(it, name[:2]) for name, it in self._own.items()}
         # Prefetch leaves a quarter of the requests to reads that are waiting.
         self.most_prefetches = max(1, most * 3 // 4)
         self._counters = counters
@@ -79,9 +80,10 @@ class Origins:
 
     def _account(self, url: ObjectUrl) -> OriginSettings:
         """The bucket's settings, without those that only say how to find it there."""
-        own = self.settings.buckets.get(bucket_of(url), self.settings.origin)
+        own = self._own[origin_name(self._own, str(url))]
         table = replace(own.table, bucket="", region=None, addressing=None)
-        return replace(own, own_ports=(), table=table)
+        location = own.location and replace(own.location, region="")
+        return replace(own, table=table, location=location)
 
     def _show_lowest_limit(self, store: str) -> None:
         limits = [c.concurrency.limit for (of, _), c in self._clients.items() if of == store]
@@ -93,12 +95,21 @@ def open_origin(settings: OriginSettings, store: str) -> Origin:
     return S3Origin(settings) if store == "s3" else GcsOrigin(settings)
 
 
+def located(settings: ServiceSettings) -> ServiceSettings:
+    """So that a later edit of an AWS file moves no origin. This may block."""
+    locations = {name: locate(it, name[:2]) for name, it in settings.origins().items()}
+    return replace(settings, locations=locations)
+
+
+def cache_tag(settings: OriginSettings, store: str) -> str:
+    """Origins with the same tag have the same buckets."""
+    endpoint, partition = endpoint_of(settings, store), locate(settings, store).partition
+    return f"{endpoint}#{partition}" if partition else endpoint
+
+
 def endpoint_of(settings: OriginSettings, store: str) -> str:
     """Where a store's bytes come from, as a URL that is the same from one start to the next.
 
     This may block. It raises ``StartupError`` if the endpoint is malformed or is the daemon.
     """
-    if store == "s3":
-        endpoint = s3_endpoint(settings)
-        return DEFAULT_ENDPOINTS["s3"] if endpoint is None else str(endpoint)
-    return str(gcs_endpoint(settings))
+    return str(endpoint_at(locate(settings, store)) or DEFAULT_ENDPOINTS[store])

@@ -204,6 +204,7 @@ def test_every_field_has_a_setting():
     owners = (Settings, ServiceSettings, OriginSettings)
     fields = {field.name for owner in owners for field in msgspec.structs.fields(owner)}
     derived = {"service", "origin", "cache_share", "own_ports", "buckets", "table"}
+    derived |= {"location", "locations"}
     assert fields - derived == {setting.field for setting in SETTINGS.values()}
 
 

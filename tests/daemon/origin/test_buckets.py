@@ -1,5 +1,6 @@
 """One daemon before several stores: two MinIO servers with different keys, and GCS."""
 
+import asyncio
 import io
 import json
 import os
@@ -15,12 +16,12 @@ import pytest
 from cacheproxy import Client, InvalidRequestError
 from cacheproxy._cli import main
 from cacheproxy._daemon.origin.identity import identity_of
-from cacheproxy._daemon.origin.registry import endpoint_of
+from cacheproxy._daemon.origin.registry import cache_tag, endpoint_of, located
 from cacheproxy._daemon.origin.s3.credentials import find_keys, find_profile
-from cacheproxy._daemon.settings import BucketTable, OriginSettings
+from cacheproxy._daemon.settings import BucketTable, OriginSettings, ServiceSettings
 from cacheproxy._demo.bucket import SimulatedBucket
 from cacheproxy._protocol.errors import CredentialsError, StartupError
-from tests.daemon.origin.scripted import fetch, json_answer, object_answer
+from tests.daemon.origin.scripted import answer, fetch, json_answer, object_answer
 from tests.daemon.origin.test_aws_access import signed_for
 from tests.daemon.origin.test_google_access import USER, accepting
 from tests.support.daemons import eventually, exchange
@@ -137,16 +138,16 @@ def test_a_table_sets_aside_what_was_cached_of_its_own_bucket_alone(start_daemon
     assert read("lab")[0] == b"decoy"
 
 
-def test_workers_have_the_tables_too(start_daemon, bucket, tmp_path):
-    (tmp_path / "keys").write_text("[default]\n" + KEYS.format("LAB", "secret"))
+def test_the_daemon_and_its_workers_keep_the_endpoint_of_the_start(start_daemon, bucket, tmp_path):
+    profile = "[default]\nendpoint_url = {}\n" + KEYS.format("LAB", "secret")
+    (tmp_path / "buckets.toml").write_text('[buckets."s3://data"]\ncredentials-file = "keys"\n')
     with SimulatedBucket() as lab:
-        (tmp_path / "buckets.toml").write_text(
-            f'[buckets."s3://data"]\nendpoint = "{lab.endpoint}"\ncredentials-file = "keys"\n'
-        )
+        (tmp_path / "keys").write_text(profile.format(lab.endpoint))
         for number in range(100):
             lab.put(str(number), bytes(5000))
         urls = [lab.url(str(number)) for number in range(100)]
         daemon = start_daemon(f"--config={tmp_path / 'buckets.toml'}", "--fill-workers=1")
+        (tmp_path / "keys").write_text(profile.format(bucket.endpoint))
         with Client(daemon.url) as client, client.prefetch(urls[:64]) as job:
             assert job.wait(60).complete
             eventually(lambda: daemon.service.workers.ready)
@@ -155,6 +156,14 @@ def test_workers_have_the_tables_too(start_daemon, bucket, tmp_path):
         assert len({call.headers["User-Agent"] for call in lab.log}) == 2
         assert all("Credential=LAB/" in call.headers["Authorization"] for call in lab.log)
     assert bucket.count() == 0
+
+
+def test_the_usual_origin_stays_where_it_was_at_the_start(config):
+    profile = "[default]\nendpoint_url = {}\n"
+    config.write_text(profile.format("http://first.test"))
+    service = located(ServiceSettings(cache_dir=config.parent))
+    config.write_text(profile.format("http://other.test"))
+    assert str(find_profile(service.origins()["s3"]).value.endpoint) == "http://first.test"
 
 
 def test_status_the_doctor_and_fsspec_know_the_tables(daemon, stores, minio, second_minio, capsys):
@@ -183,9 +192,15 @@ def test_status_the_doctor_and_fsspec_know_the_tables(daemon, stores, minio, sec
     [
         ('profile = "typo"', "profile in .*s3://lab.* is 'typo'"),
         ('credentials-file = "typo"', "credentials-file in .*s3://lab.*not a file"),
+        ('credentials-file = "keys"\nprofile = "lab"', "s3://lab.* has no profile 'lab'"),
+        ('credentials-file = "keys"', "s3://lab.* has no profile 'default'"),
     ],
 )
-def test_credentials_that_are_not_there_stop_the_daemon(start_daemon, tmp_path, line, words):
+def test_credentials_that_are_not_there_stop_the_daemon(
+    start_daemon, config, tmp_path, line, words
+):
+    config.write_text("[default]\n[profile lab]\n")
+    (tmp_path / "keys").write_text("[other]\n")
     (tmp_path / "buckets.toml").write_text(f'[buckets."s3://lab"]\n{line}\n')
     with pytest.raises(StartupError, match=words):
         start_daemon(f"--config={tmp_path / 'buckets.toml'}")
@@ -227,18 +242,51 @@ def test_a_table_outranks_its_profile_and_that_the_flags(config):
         "[default]\nendpoint_url = http://default.test\n[profile aws]\n"
         "[profile lab]\nendpoint_url = http://lab.test\nregion = of-lab\n"
     )
+    file = config.with_name("keys")
+    file.write_text("[default]\n[lab]\nendpoint_url = http://file.test\nregion = of-file\n")
     flags = {"s3_endpoint": "http://flag.test", "s3_region": "of-flag"}
     for settings, endpoint, region in [
         (own(flags, profile="lab", endpoint="http://own.test", region="own"), "own.test", "own"),
         (own(flags, profile="lab"), "lab.test", "of-lab"),
         (own(flags, profile="aws"), "flag.test", "of-flag"),
         (own(), "default.test", "us-east-1"),
-        (own(profile="aws"), "s3.amazonaws.com", "us-east-1"),
+        (own(profile="aws"), "s3.amazonaws.com", ""),
+        (own(flags, endpoint="https://s3.amazonaws.com"), "s3.amazonaws.com", ""),
+        (own(flags, credentials_file=file, profile="lab"), "file.test", "of-file"),
+        (own(flags, credentials_file=file), "flag.test", "of-flag"),
     ]:
         assert endpoint_of(settings, "s3").endswith(f"://{endpoint}")
         assert find_profile(settings).value.region == region
     on_aws = find_profile(own(flags, endpoint="https://s3.amazonaws.com")).value
     assert on_aws.find_endpoint("lab", "eu-west-1").value.authority.startswith("lab.s3.eu-west-1.")
+
+
+def test_each_partition_of_aws_has_a_cache_tag_of_its_own():
+    def tags(*regions, **table):
+        return {cache_tag(own({"s3_region": it}, **table), "s3") for it in regions}
+
+    assert tags(None, "us-east-1", "eu-west-1") == {"https://s3.amazonaws.com"}
+    assert len(tags("us-east-1", "cn-north-1", "us-gov-west-1", "eusc-de-east-1")) == 4
+    assert tags("cn-north-1") == tags("cn-northwest-1")
+    assert tags("cn-north-1", endpoint="http://own.test") == {"http://own.test"}
+
+
+@pytest.mark.parametrize("asked", ["profile", "sts", "usual"])
+async def test_a_tables_token_goes_to_no_other_store(config, serve, monkeypatch, tmp_path, asked):
+    servers = {name: await serve(answer(400)) for name in ("profile", "sts", "usual")}
+    (tmp_path / "token").write_text("identity-token")
+    config.write_text(
+        f"[profile lab]\nendpoint_url = {servers['profile'].url}\n"
+        "role_arn = arn:aws:iam::123456789012:role/lab\n"
+        f"web_identity_token_file = {tmp_path / 'token'}\n"
+    )
+    monkeypatch.setenv("AWS_ENDPOINT_URL", servers["usual"].url)
+    if asked == "sts":
+        monkeypatch.setenv("AWS_ENDPOINT_URL_STS", servers["sts"].url)
+    endpoint = servers["usual"].url if asked == "usual" else None
+    with pytest.raises(CredentialsError):
+        await asyncio.to_thread(find_keys, own(profile="lab", endpoint=endpoint))
+    assert [name for name, server in servers.items() if server.requests] == [asked]
 
 
 async def test_a_google_file_serves_its_own_bucket_alone(serve, connect, tmp_path, monkeypatch):

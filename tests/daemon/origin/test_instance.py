@@ -10,7 +10,7 @@ import pytest
 from cacheproxy._daemon.origin import instance, lookup
 from cacheproxy._daemon.origin.gcs import credentials as google
 from cacheproxy._daemon.origin.s3 import instance as ec2
-from cacheproxy._protocol.errors import CredentialsError, OriginUnavailableError
+from cacheproxy._protocol.errors import CredentialsError, OriginUnavailableError, StartupError
 from tests.daemon.origin.scripted import (
     ThenClose,
     answer,
@@ -173,6 +173,13 @@ async def test_a_guess_that_fails_names_the_flag_and_asks_again(
         await fetch(origin)
     with pytest.raises(OriginUnavailableError, match="eu-west-1"):
         await fetch(origin)
+
+
+async def test_another_partition_is_never_guessed(metadata, tunnel, connect):
+    metadata.script = lambda it: answer(200, "cn-north-1") if "region" in it.target else healthy(it)
+    with pytest.raises(StartupError, match=r"cn-north-1.*--s3-region"):
+        await fetch(connect("s3", None))
+    assert tunnel.requests == []
 
 
 async def test_another_store_is_not_signed_for_the_instances_region(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
-from cacheproxy._daemon.origin.endpoints import Endpoint, gcs_emulator, gcs_endpoint
+from cacheproxy._daemon.origin.endpoints import Endpoint, endpoint_at, locate
 from cacheproxy._daemon.origin.gcs.answers import parse_refusal
 from cacheproxy._daemon.origin.gcs.credentials import find_token, named_file
 from cacheproxy._daemon.origin.gcs.sdk import Session, find_storage
@@ -187,8 +187,10 @@ class GcsRequests:
 
 def _find_server(settings: OriginSettings) -> _Server:
     """Whoever sees a token can use it, so none goes to an emulator or over a network in clear."""
-    endpoint = gcs_endpoint(settings)
-    if settings.anonymous or gcs_emulator(settings):
+    location = locate(settings, "gs")
+    endpoint = endpoint_at(location)
+    assert endpoint is not None
+    if settings.anonymous or location.is_emulator:
         return _Server(endpoint, "never")
     if endpoint.scheme == "https":
         return _Server(endpoint, "always")

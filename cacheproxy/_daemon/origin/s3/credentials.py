@@ -8,12 +8,20 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Any
 
-from cacheproxy._daemon.origin.endpoints import AwsConfig, Endpoint, is_own, s3_endpoint
+from cacheproxy._daemon.origin.endpoints import (
+    AwsConfig,
+    Endpoint,
+    endpoint_at,
+    is_own,
+    locate,
+    partition_of,
+)
 from cacheproxy._daemon.origin.lookup import Found, MetadataOutageError
 from cacheproxy._daemon.origin.s3.instance import check_role_is_absent, instance_region
 from cacheproxy._daemon.origin.s3.sdk import HostForm, bucket_endpoint, new_session
 from cacheproxy._daemon.origin.s3.sigv4 import AwsKeys
 from cacheproxy._daemon.settings import BucketTable, OriginSettings
+from cacheproxy._protocol.endpoints import is_same_store
 from cacheproxy._protocol.errors import (
     CacheProxyError,
     CredentialsError,
@@ -53,9 +61,8 @@ class AwsProfile:
 
 
 def find_profile(settings: OriginSettings) -> Found[AwsProfile]:
-    table = settings.table
-    endpoint, config = s3_endpoint(settings), AwsConfig(table.profile)
-    region = table.region or config.get("region", settings.s3_region)
+    table, location = settings.table, locate(settings, "s3")
+    endpoint, region, config = endpoint_at(location), location.region, AwsConfig(table.profile)
     if region and not REGION.fullmatch(region):
         raise StartupError(
             f"{shown(region)} is not a region: set --s3-region or AWS_REGION to one like eu-west-1"
@@ -76,6 +83,12 @@ def find_profile(settings: OriginSettings) -> Found[AwsProfile]:
 def find_instance_region(settings: OriginSettings) -> Found[str]:
     """Empty if nothing says. A private subnet may reach S3 in no other region."""
     region = instance_region(AwsConfig(settings.table.profile)) or ""
+    if partition_of(region):
+        # The cache was tagged for the usual partition before the instance could be asked.
+        raise StartupError(
+            f"this instance is in {shown(region)}, outside AWS's usual partition: name the "
+            f"buckets' region with {settings.table.source('region', '--s3-region or AWS_REGION')}"
+        )
     return Found(region if REGION.fullmatch(region) else "")
 
 
@@ -103,29 +116,48 @@ def find_keys(settings: OriginSettings) -> Found[AwsKeys]:
         token = os.getenv("AWS_SECURITY_TOKEN") or os.getenv("AWS_SESSION_TOKEN")
         return Found(_checked_keys(access_key, secret_key, token))
     try:
-        session = _session_of(table)
-        if is_own(os.getenv("AWS_ENDPOINT_URL", ""), settings):
-            # That variable would send the calls to STS and SSO to this daemon.
-            session.set_config_variable("ignore_configured_endpoint_urls", True)
-        return asyncio.run(_walk_chain(session, table))
+        return asyncio.run(_walk_chain(_session_of(settings), table))
     except CacheProxyError:
         raise
     except Exception as error:
         raise _explain(error, table) from None
 
 
-def _session_of(table: BucketTable) -> Any:
-    if not table.names_credentials:
-        return new_session()
+def _session_of(settings: OriginSettings) -> Any:
+    table, everywhere = settings.table, os.getenv("AWS_ENDPOINT_URL", "")
     # With a profile given, botocore passes over the keys and the role in the variables.
-    session = new_session(profile=table.profile or "default")
+    session = new_session(profile=(table.profile or "default") if table.names_credentials else None)
+    if is_own(everywhere, settings):
+        # That variable would send the calls to STS and SSO to this daemon.
+        session.set_config_variable("ignore_configured_endpoint_urls", True)
+    if not table.names_credentials:
+        return session
     if table.credentials_file is not None:
         session.set_config_variable("credentials_file", str(table.credentials_file))
         # A role or a login of the same name in the config would outrank the file.
         session.set_config_variable("config_file", os.devnull)
+    if everywhere and not is_same_store(everywhere, str(endpoint_at(locate(settings, "s3")))):
+        _hide_endpoint_variable(session)
     for link in _LINKS_AFTER_THE_PROFILE:
         session.get_component("credential_provider").remove(link)
     return session
+
+
+def _hide_endpoint_variable(session: Any) -> None:
+    """Find STS and SSO as if AWS_ENDPOINT_URL were unset, so that its store gets no token."""
+    from botocore.configprovider import ConfiguredEndpointProvider
+
+    if session.get_config_variable("ignore_configured_endpoint_urls"):
+        return
+    session.set_config_variable("ignore_configured_endpoint_urls", True)
+    create, others = session.create_client, {**os.environ, "AWS_ENDPOINT_URL": ""}
+
+    def create_client(service_name: str, **options: Any) -> Any:
+        configs = session.full_config, session.get_scoped_config()
+        endpoint = ConfiguredEndpointProvider(*configs, service_name, others).provide()
+        return create(service_name, **{"endpoint_url": endpoint, **options})
+
+    session.create_client = create_client
 
 
 def _checked_keys(access_key: str, secret_key: str, token: str | None) -> AwsKeys:
