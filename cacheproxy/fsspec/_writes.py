@@ -151,10 +151,11 @@ def _may_hold(client: Client, url: str, offset: int, expected: BinaryIO) -> bool
 
 
 def _bytes_left(source: BinaryIO) -> int:
-    """Zero for a pipe, whose size nobody knows."""
-    if not source.seekable():
+    """Zero for a pipe or a file of /proc, whose size nobody knows."""
+    try:
+        start, end = source.tell(), source.seek(0, io.SEEK_END)
+    except OSError:
         return 0
-    start, end = source.tell(), source.seek(0, io.SEEK_END)
     source.seek(start)
     return end - start
 

@@ -138,3 +138,8 @@ def test_braces_in_a_key_are_literal(fs, bucket):
     assert fs.glob(path) == fs.glob(f"{path}*") == fs.find(path) == fs.ls(path, False) == [path]
     fs.rm(path)
     assert fs.find("s3/data") == ["s3/data/a/s-0", "s3/data/a/s-1"]
+
+
+def test_a_file_that_cannot_seek_to_its_end_is_put(fs):
+    fs.put_file("/proc/meminfo", "s3://data/meminfo")
+    assert fs.cat_file("s3://data/meminfo").startswith(b"MemTotal")
