@@ -9,7 +9,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from http.client import BadStatusLine, HTTPException, RemoteDisconnected
 from typing import Any, TypeVar
 
@@ -53,6 +53,8 @@ class Transport:
         self.reconnect_s = reconnect_s
         # The start of the daemon that answered last. None until one has.
         self.instance = instance
+        # Gets the daemon's status before a new connection is used, and may raise to refuse it.
+        self.check_status: Callable[[Any], None] | None = None
         self._token = token
         self._pool = Pool()
         weakref.finalize(self, self._pool.close)
@@ -69,7 +71,9 @@ class Transport:
     def with_timeout(self, least_s: float) -> "Transport":
         """For a request that the daemon may take long to answer."""
         timeout_s = max(self.timeout_s, least_s)
-        return Transport(self.address, timeout_s, self.reconnect_s, self.instance, self._token)
+        other = Transport(self.address, timeout_s, self.reconnect_s, self.instance, self._token)
+        other.check_status = self.check_status
+        return other
 
     def close(self) -> None:
         self._pool.close()
@@ -238,11 +242,29 @@ class Transport:
     def _connect(self) -> Connection:
         timeout_s = _CONNECT_TIMEOUT_S if self.instance else _FIRST_CONTACT_S / 2
         try:
-            return self.address.connect(min(timeout_s, self.timeout_s), self.timeout_s)
+            connection = self.address.connect(min(timeout_s, self.timeout_s), self.timeout_s)
         except DaemonUnavailableError:
             raise
         except OSError as error:
             raise _AbsentError(error.strerror or str(error)) from None
+        try:
+            self._check_daemon()
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _check_daemon(self) -> None:
+        """After connecting, so that no daemon that starts after the check gets the request."""
+        if self.check_status is None:
+            return
+        with closing(
+            Transport(self.address, self.timeout_s, 0, self.instance, self._token)
+        ) as once:
+            try:
+                self.check_status(once.call("GET", "/v1/status"))
+            except DaemonUnavailableError:
+                raise _AbsentError("it gave no status") from None
 
     def _accept(self, answer: Answer) -> Answer:
         instance = answer.header("X-Cacheproxy-Instance")

@@ -1,7 +1,8 @@
 """Whether the store that a program names is the one from which the daemon serves the bucket."""
 
 import os
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from cacheproxy._client.client import Client
@@ -13,11 +14,21 @@ from cacheproxy._protocol.urls import shown
 from cacheproxy.fsspec._options import Options
 
 
+class _Claim(NamedTuple):
+    bucket: str
+    endpoint: str
+    source: str
+
+
 class EndpointCheck:
-    """It asks the daemon only if an endpoint is named, and then once for each bucket."""
+    """It asks the daemon only if an endpoint is named: for each bucket, and each new connection.
+
+    A restart ends every connection, so the check also covers open files and repeated requests.
+    """
 
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._claims: list[_Claim] = []
         self._accepted: set[tuple[str, str | None, str | None]] = set()
 
     def check(self, bucket: str, options: Options) -> None:
@@ -33,12 +44,22 @@ class EndpointCheck:
         self._accepted.add((bucket, endpoint, profile))
 
     def _compare(self, bucket: str, endpoint: str, source: str) -> None:
+        claim, url = _Claim(bucket, endpoint, source), self._client.url
         status = self._client.status()
+        _check_claims(url, [claim], status)
+        # The daemon's own ports name no store, and may be others after a restart.
+        if is_same_store(endpoint, access_of(status, bucket)["endpoint"]):
+            self._claims.append(claim)
+            self._client._transport.check_status = partial(_check_claims, url, self._claims)
+
+
+def _check_claims(daemon_url: str, claims: list[_Claim], status: dict[str, Any]) -> None:
+    for bucket, endpoint, source in claims:
         origin = access_of(status, bucket)["endpoint"]
-        accepted = (origin, *_own_urls(self._client.url, status["addresses"]))
+        accepted = (origin, *_own_urls(daemon_url, status["addresses"]))
         if not any(is_same_store(endpoint, url) for url in accepted):
             raise InvalidRequestError(
-                f"{source} is {shown_endpoint(endpoint)}, but the daemon at {self._client.url} "
+                f"{source} is {shown_endpoint(endpoint)}, but the daemon at {daemon_url} "
                 f"serves {bucket} from {shown_endpoint(origin)}: give the bucket that endpoint in "
                 "the daemon's --config, give proxy= a daemon of that store, or use s3fs or gcsfs "
                 "itself"

@@ -244,6 +244,25 @@ def test_the_daemons_store_and_its_own_ports_are_accepted(daemon, bucket, local,
         assert fsspec.filesystem(store, endpoint_url=endpoint).cat("data/a") == b"old"
 
 
+def test_the_endpoint_is_checked_again_after_a_restart(daemon, bucket, local, monkeypatch):
+    fs = fsspec.filesystem("s3", endpoint_url=bucket.endpoint)
+    assert fs.cat("data/a") == b"old"
+    daemon.restart()
+    file = fs.open("data/b", "wb")
+    file.write(b"new")
+    with monkeypatch.context() as patch:
+        patch.setattr(fs.client._transport, "check_status", lambda _: pytest.fail("asked again"))
+        assert fs.cat("data/a") == b"old"
+    with SimulatedBucket() as other:
+        daemon.restart(f"--s3-endpoint={other.endpoint}")
+        for call in (file.close, lambda: fs.pipe_file("data/a", b"new"), lambda: fs.cat("data/a")):
+            with pytest.raises(
+                InvalidRequestError, match=f"serves s3://data from .*{other.endpoint}"
+            ):
+                call()
+        assert not other.log
+
+
 def test_a_profile_names_its_store(bucket, local, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     with SimulatedBucket() as other:
