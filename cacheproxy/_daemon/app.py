@@ -12,6 +12,7 @@ import msgspec
 
 from cacheproxy import __version__
 from cacheproxy._daemon.config.table import SETTINGS, Settings
+from cacheproxy._daemon.origin.endpoints import locate
 from cacheproxy._daemon.origin.identity import check_named_credentials, identity_of
 from cacheproxy._daemon.origin.registry import endpoint_of, located
 from cacheproxy._daemon.server.connections import Connections, connection_limit
@@ -138,9 +139,12 @@ def _origin_access(settings: ServiceSettings) -> dict[str, Any]:
             "endpoint": endpoint_of(origin, name[:2]),
             "identity": identity_of(origin, name[:2]),
         }
+        if partition := locate(origin, name[:2]).partition:
+            entry["partition"] = partition
         if name in STORES:
             access[name] = entry
         else:
             table = msgspec.to_builtins(origin.table, enc_hook=lambda path: printable(str(path)))
-            access["buckets"][name] = {**entry, "table": table}
+            payer = {key: getattr(origin, key) for key in ("requester_pays", "gcs_billing_project")}
+            access["buckets"][name] = {**entry, "table": table, "payer": payer}
     return access

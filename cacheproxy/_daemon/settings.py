@@ -19,6 +19,9 @@ class BucketTable(Struct, frozen=True, kw_only=True, omit_defaults=True):
     credentials_file: Path | None = None
     region: str | None = None
     addressing: str | None = None
+    # As written. Who pays in the end is in ``OriginSettings``.
+    requester_pays: bool | None = None
+    billing_project: str | None = None
 
     @property
     def names_credentials(self) -> bool:

@@ -23,10 +23,10 @@ def borrowed_origin(
     if daemon is None:
         return origin
     if name in daemon.buckets and not origin.table.bucket:
-        # A table outranks the flags here too. It says nothing of who pays.
-        fields = daemon.buckets[name]["table"]
+        # A table outranks the flags here too.
+        fields, payer = daemon.buckets[name]["table"], daemon.buckets[name]["payer"]
         table = msgspec.convert(fields, BucketTable, dec_hook=lambda _, text: Path(text))
-        origin = replace(origin, table=table, anonymous=daemon.identity(name) == ANONYMOUS)
+        origin = replace(origin, table=table, anonymous=daemon.identity(name) == ANONYMOUS, **payer)
     asked, its_endpoint = requested.endpoint(name, daemon), daemon.origin(name)
     if asked not in (None, its_endpoint):
         return origin

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,16 +13,19 @@ from cacheproxy._client.address import URL_VARIABLE, find_address
 from cacheproxy._daemon.config import values
 from cacheproxy._daemon.config.sources import load_settings
 from cacheproxy._daemon.config.table import SETTINGS, Settings
+from cacheproxy._daemon.origin.endpoints import locate
 from cacheproxy._daemon.origin.identity import identity_of
 from cacheproxy._daemon.origin.registry import endpoint_of
 from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._launch.environment import marked_urls, without_ours
 from cacheproxy._launch.running import Running
-from cacheproxy._protocol.access import ANONYMOUS, DEFAULT_ENDPOINTS, DEFAULT_IDENTITY
+from cacheproxy._protocol.access import ANONYMOUS, DEFAULT_ENDPOINTS, DEFAULT_IDENTITY, access_of
 from cacheproxy._protocol.errors import InvalidRequestError
 
 _STORE_NAMES = {"s3": "S3", "gs": "GCS"}
 _COMPARED = {"listen", "s3-endpoint", "gcs-endpoint", "anonymous", "allow", "allow-write"}
+# The other keys of a table are compared as its origin and identity.
+_COMPARED_KEYS = ("region", "addressing", "requester_pays", "billing_project")
 
 
 class Difference(NamedTuple):
@@ -129,6 +133,18 @@ class RequestedSettings:
             is_said = self.wants_signing if running == ANONYMOUS else asked != DEFAULT_IDENTITY
             if asked != running and (strict or is_said or origin.table.names_credentials):
                 yield Difference(f"{title} identity", running, asked)
+
+            access = access_of(daemon.status, name)
+            ours = {key: getattr(origin.table, key) for key in _COMPARED_KEYS}
+            if access["endpoint"] == DEFAULT_ENDPOINTS["s3"]:
+                ours["partition"] = locate(origin, store).partition or None
+            its = {**access.get("table", {}), "partition": access.get("partition")}
+            for key, value in ours.items():
+                if value != its.get(key) and (strict or value is not None):
+                    shown = (
+                        "unset" if it is None else json.dumps(it) for it in (its.get(key), value)
+                    )
+                    yield Difference(f"{title} {key.replace('_', '-')}", *shown)
 
     def unchecked_flags(self) -> list[str]:
         """The flags given that only a new daemon would obey."""

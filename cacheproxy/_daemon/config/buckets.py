@@ -42,7 +42,7 @@ def bucket_settings(
     anonymous = fields.pop("anonymous", flags.anonymous and not names_credentials)
     if anonymous and names_credentials:
         raise InvalidRequestError(f"{source} is anonymous and names credentials: keep one of them")
-    pays, own_project = fields.pop("requester_pays", None), fields.pop("billing_project", None)
+    pays, own_project = fields.get("requester_pays"), fields.get("billing_project")
     project = None if pays is False else own_project or flags.gcs_billing_project
     if name.startswith("gs:") and pays and not project:
         raise InvalidRequestError(f"{source} has no project to pay: add billing-project")

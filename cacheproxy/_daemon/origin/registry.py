@@ -82,6 +82,7 @@ class Origins:
         """The bucket's settings, without those that only say how to find it there."""
         own = self._own[origin_name(self._own, str(url))]
         table = replace(own.table, bucket="", region=None, addressing=None)
+        table = replace(table, requester_pays=None, billing_project=None)
         location = own.location and replace(own.location, region="")
         return replace(own, table=table, location=location)
 

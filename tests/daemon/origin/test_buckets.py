@@ -20,7 +20,11 @@ from cacheproxy._daemon.origin.registry import cache_tag, endpoint_of, located
 from cacheproxy._daemon.origin.s3.credentials import find_keys, find_profile
 from cacheproxy._daemon.settings import BucketTable, OriginSettings, ServiceSettings
 from cacheproxy._demo.bucket import SimulatedBucket
+from cacheproxy._doctor.credentials import borrowed_origin
+from cacheproxy._launch.requested import RequestedSettings, flags_from_keywords
+from cacheproxy._launch.running import Running
 from cacheproxy._protocol.errors import CredentialsError, StartupError
+from cacheproxy._protocol.urls import parse_url
 from tests.daemon.origin.scripted import answer, fetch, json_answer, object_answer
 from tests.daemon.origin.test_aws_access import signed_for
 from tests.daemon.origin.test_google_access import USER, accepting
@@ -185,6 +189,40 @@ def test_status_the_doctor_and_fsspec_know_the_tables(daemon, stores, minio, sec
     at_cloud = fsspec.filesystem("cacheproxy", proxy=daemon.url, endpoint_url=minio.endpoint)
     with pytest.raises(InvalidRequestError, match=f"serves {stores.lab} from"):
         at_cloud.cat_file(f"{stores.lab}/key")
+
+
+def test_run_notices_a_changed_table_and_the_doctor_who_pays(start_daemon, tmp_path):
+    def requested(**keywords):
+        return RequestedSettings(running.url, flags_from_keywords(keywords), os.environ)
+
+    def differences(text, **keywords):
+        table.write_text(text)
+        found = requested(config=table, **keywords).differences(running, strict=False)
+        return [str(it) for it in found]
+
+    table = tmp_path / "buckets.toml"
+    text = (
+        '[buckets."s3://lab"]\nrequester-pays = true\naddressing = "path"\nregion = "one"\n'
+        'endpoint = "https://s3.amazonaws.com"\n'
+        '[buckets."gs://lab"]\nbilling-project = "ours"\n'
+    )
+    table.write_text(text)
+    running = Running.at(start_daemon(f"--config={table}").url)
+    assert differences(text) == differences('[buckets."s3://lab"]') == []
+    for old, new, subject in [
+        ("true", "false", "s3://lab requester-pays"),
+        ('"path"', '"virtual"', "s3://lab addressing"),
+        ('"one"', '"two"', "s3://lab region"),
+        ('"ours"', '"theirs"', "gs://lab billing-project"),
+    ]:
+        assert differences(text.replace(old, new)) == [f"its {subject} is {old}, not {new}"]
+    assert 'its s3://lab partition is unset, not "cn"' in differences(text.replace("one", "cn-n-1"))
+    assert differences("", s3_region="cn-north-1") == []
+
+    s3, gs = (
+        borrowed_origin(requested(), running, parse_url(f"{it}://lab/k")) for it in ("s3", "gs")
+    )
+    assert (s3.requester_pays, gs.gcs_billing_project) == (True, "ours")
 
 
 @pytest.mark.parametrize(
