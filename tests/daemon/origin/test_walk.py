@@ -30,7 +30,7 @@ class Listing:
         self.round_trips = 0.0
 
     async def list_page(self, query):
-        prefix, delimiter, token, start_after, _ = query
+        prefix, delimiter, token, start_after = query[:4]
         self.prefixes.append(prefix.key)
         number = len(self.prefixes)
         self.in_flight += 1
