@@ -7,8 +7,8 @@ import pytest
 
 import cacheproxy
 from cacheproxy._cli import main
-from tests.launch.conftest import CACHEPROXY
 from tests.support.programs import require_environment
+from tests.support.sites import CACHEPROXY
 
 NO_KEYS = {"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None}
 

@@ -12,9 +12,9 @@ import pytest
 import cacheproxy
 from cacheproxy._demo.bucket import SimulatedBucket
 from cacheproxy._protocol.aws_profiles import AwsProfiles
-from tests.launch.conftest import CACHEPROXY
 from tests.launch.test_env import variables
 from tests.support.programs import require_environment
+from tests.support.sites import CACHEPROXY
 
 KEYS = "aws_access_key_id = id\naws_secret_access_key = secret\n"
 SERVICES = (

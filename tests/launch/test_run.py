@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from cacheproxy._demo.bucket import SimulatedBucket
-from tests.launch.conftest import CACHEPROXY
+from tests.support.sites import CACHEPROXY
 
 READ_TWICE = """
 import os, sys, urllib.request

@@ -9,7 +9,7 @@ from cacheproxy import Client
 from cacheproxy._cli import main
 from cacheproxy._launch.overview import overview
 from cacheproxy._launch.running import Running
-from tests.launch.conftest import CACHEPROXY
+from tests.support.sites import CACHEPROXY
 
 
 def test_it_shows_the_cache_the_reads_and_each_job_as_text(bucket, daemon, capsys):
