@@ -78,6 +78,10 @@ def print_report(report: Report) -> None:
             f"* Estimated from a sample: {direct.objects_read:,} objects took "
             f"{_duration(direct.measured_s)}."
         )
+    console.print(
+        "The daemon has --immutable. Without it, a job's first epoch also asks the bucket\n"
+        "whether each cached object has changed, and its later epochs are as warm as here."
+    )
     console.print(_hit_rates(report))
     console.print(
         "hit: already on disk; prefetched: fetched ahead of the reader;\n"

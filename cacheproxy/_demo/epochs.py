@@ -101,8 +101,11 @@ def _run(options: Options, display: Display) -> Report:
         with display.step("Start the bucket and daemon", None):
             bucket = stack.enter_context(bucket_process(Behaviour(latency_s=options.latency_s)))
             bucket.put_files(dataset.paths)
+            # Each epoch here is a job of its own, for exact counts, and a new job would recheck
+            # every object. A trainer's epochs share a job, so its later ones recheck nothing.
+            immutable = f"--immutable={bucket.url(store=options.store)}"
             daemon = stack.enter_context(
-                daemon_process(scratch / "cache", bucket.endpoint, cache_size)
+                daemon_process(scratch / "cache", bucket.endpoint, cache_size, immutable)
             )
         originals = {bucket.url(key, options.store): path for key, path in dataset.paths.items()}
         timer = _EpochTimer(originals, bucket, daemon, display)

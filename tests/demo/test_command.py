@@ -48,7 +48,7 @@ def test_generated_images_are_fetched_once_whatever_the_users_settings(scratch, 
     assert direct["measured_s"] > 60 * 0.001
     assert (sum(cold["reads"].values()), cold["reads"]["hit"]) == (60, 0)
     assert cold["bucket_bytes"] >= report["size_bytes"]
-    assert (warm["reads"]["hit"], warm["bucket_bytes"]) == (60, 0)
+    assert (warm["reads"]["hit"], warm["bucket_requests"], warm["bucket_bytes"]) == (60, 0, 0)
     assert bucket.count() == 0
 
 
