@@ -100,6 +100,8 @@ def _summarise(daemon: Running, *, as_json: bool) -> None:
 
 def _summary(activity: Activity) -> str:
     if activity.hit_rate is None:
+        if activity.fetched_bytes:
+            return f"{size(activity.fetched_bytes)} fetched into the cache, and nothing read"
         return "the command read nothing through the cache"
     prefetched = f" ({activity.prefetched:,} prefetched)" if activity.prefetched else ""
     return (

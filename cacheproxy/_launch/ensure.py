@@ -48,8 +48,8 @@ def _reuse(daemon: Running, requested: RequestedSettings) -> Found:
     # Somebody chose the settings of a daemon that `serve` runs, and those of the one that this
     # process is already pointed at. One left by an earlier job was chosen for that job alone.
     is_left_over = its_arguments is not None and not is_applied(daemon, os.environ)
+    stop = "Stop it" if its_arguments is None else f"Stop it with `{daemon.command('stop')}`"
     if differences := requested.differences(daemon, strict=is_left_over):
-        stop = "Stop it" if its_arguments is None else f"Stop it with `{daemon.command('stop')}`"
         raise ConflictError(
             f"the daemon at {daemon.url} (pid {daemon.pid}) is not the one asked for: "
             f"{'; '.join(map(str, differences))}. {stop}, or start a second with --proxy and "
@@ -60,5 +60,8 @@ def _reuse(daemon: Running, requested: RequestedSettings) -> Found:
     names = {argument.partition("=")[0].replace("--no-", "--", 1) for argument in new}
     warnings = []
     if ignored := [flag for flag in requested.unchecked_flags() if flag in names]:
-        warnings.append(f"the daemon was already running, and keeps its own {', '.join(ignored)}")
+        warnings.append(
+            f"the daemon was already running, and keeps its own {', '.join(ignored)}. "
+            f"{stop} first, for yours to apply"
+        )
     return Found(daemon, False, f"using the daemon at {daemon.url} (pid {daemon.pid})", warnings)

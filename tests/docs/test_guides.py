@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.photos import make_photo_dataset
-from tests.support.programs import ROOT, require_environment
+from tests.support.programs import ROOT, require_environment, require_program
 
 GUIDES = ROOT / "docs" / "guides"
 # Guide: the environment that it needs, and what its output must show, in order.
@@ -21,7 +21,7 @@ OUTCOMES = {
     "own-dataset": ("torch", ["24 images"]),
     "pytorch": ("torch", ["missing_key", "step 3: loss", "hit rate", "trainer"]),
     "several-nodes": ("torch", ["epoch 1: 24 images"]),
-    "slow": (None, ["trainer  not reading", "Bottleneck"]),
+    "slow": (None, ["not reading", 'result="miss"', "Bottleneck"]),
     "tensorflow": ("tensorflow", ["Epoch 2/2"]),
 }
 
@@ -56,8 +56,11 @@ def test_a_guide_works_as_written(guide, photos, minio, site):
         RES_OPTIONS="attempts:0",
     )
     (site.folder / "examples").symlink_to(ROOT / "examples")
-    # This guide is for a reader whose daemon runs already.
-    commands = ["cacheproxy run -- true\n"] if guide == "slow" else []
+    commands = []
+    if guide == "slow":
+        require_program("curl", "install curl")
+        # Its reader's daemon runs already.
+        commands.append("cacheproxy run -- true\n")
     page = (GUIDES / f"{guide}.md").read_text(encoding="utf-8")
     for language, text in re.findall(r"^```(sh|python)\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
         if language == "python":

@@ -52,7 +52,7 @@ def test_it_starts_a_daemon_that_serves_the_next_run_and_stays_until_stopped(sit
     second = site.cacheproxy("run", "--json", "--ttl=1h", "--", sys.executable, "-c", READ_TWICE)
     arrival, ignored, _, summary = second.stderr.splitlines()
     assert "using the daemon" in arrival
-    assert "keeps its own --ttl" in ignored
+    assert "keeps its own --ttl. Stop it with `cacheproxy stop" in ignored
     figures = json.loads(summary)
     assert (figures["reads"], figures["hit_rate"], figures["saved_bytes"]) == (2, 1, 10_000)
     assert (figures["fetched_bytes"], bucket.count("get")) == (0, 1)
@@ -111,6 +111,13 @@ def test_arguments_input_and_a_death_by_signal_pass_through(site, served):
     assert (done.returncode, done.stdout) == (128 + signal.SIGKILL, "in --|--json|a $b|")
     assert "Broken pipe" not in done.stderr
     assert "read nothing through the cache" in done.stderr
+
+
+def test_the_summary_of_a_warm_up_tells_what_was_fetched(site, served, bucket):
+    served()
+    bucket.put("a", bytes(5000))
+    done = site.cacheproxy("run", "--", *CACHEPROXY, "prefetch", bucket.url("a"))
+    assert done.stderr.endswith("5 kB fetched into the cache, and nothing read\n")
 
 
 def test_the_exit_code_outlasts_the_daemon(site, served):
