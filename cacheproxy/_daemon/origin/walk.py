@@ -14,7 +14,7 @@ from operator import attrgetter
 from typing import Generic, TypeVar
 
 from cacheproxy._daemon.model import ListedObject, ListPage, ListQuery, folder_of
-from cacheproxy._protocol.errors import OriginRefusedError
+from cacheproxy._protocol.errors import OriginRefusedError, OriginUnavailableError
 from cacheproxy._protocol.globs import Glob
 from cacheproxy._protocol.limits import MAX_KEY_BYTES
 from cacheproxy._protocol.urls import ObjectUrl, shown
@@ -58,12 +58,12 @@ class Bucket:
     url: ObjectUrl
 
     async def pages(
-        self, prefix: str, delimiter: str = "", start_after: str = ""
+        self, prefix: str, delimiter: str = "", start_after: str = "", token: str | None = None
     ) -> AsyncGenerator[ListPage, None]:
         if len(prefix.encode()) > MAX_KEY_BYTES:
             yield ListPage([], [], None)
             return
-        url, token, last_key = self.url._replace(key=prefix), None, ""
+        url, last_key = self.url._replace(key=prefix), ""
         while True:
             page = await self.list_page(ListQuery(url, delimiter, token, start_after))
             keys = [last_key, *map(_key_of, page.objects)]
@@ -117,16 +117,16 @@ async def _stop(readers: Iterable[_Ahead[T]]) -> None:
 
 
 class _Range:
-    """The pages from after ``start`` until one reaches ``end``, which the next range sets."""
+    """The pages after ``start`` or ``token`` until one reaches ``end``, the next range's start."""
 
-    def __init__(self, bucket: Bucket, prefix: str, start: str) -> None:
+    def __init__(self, bucket: Bucket, prefix: str, start: str, token: str | None = None) -> None:
         self.start = self.reached = start
         self.end: str | None = None
         self.is_final = False
-        self.pages = _Ahead(self._list(bucket, prefix))
+        self.pages = _Ahead(self._list(bucket.pages(prefix, "", start, token)))
 
-    async def _list(self, bucket: Bucket, prefix: str) -> AsyncGenerator[ListPage, None]:
-        async with aclosing(bucket.pages(prefix, start_after=self.start)) as pages:
+    async def _list(self, pages: AsyncGenerator[ListPage, None]) -> AsyncGenerator[ListPage, None]:
+        async with aclosing(pages):
             async for page in pages:
                 self.is_final = page.next_token is None
                 if page.objects:
@@ -150,12 +150,23 @@ class _PrefixWalk:
         self._pages_until_survey = self._survey_gap = 1
 
     async def batches(self) -> Batches:
-        ranges, last_key, width = self._ranges, "", 0
+        ranges, last_key, width, is_new_range = self._ranges, "", 0, False
+        start, token = "", None
         ranges.append(_Range(self._bucket, self._prefix, ""))
         try:
             while page := await ranges[0].pages.next():
+                if page.next_token is None and is_new_range:
+                    # MinIO counts some keys from before start-after toward a page's size, and
+                    # then calls the short page the last. So the range before goes on instead.
+                    await _stop(each.pages for each in ranges)
+                    ranges.clear()
+                    ranges.append(_Range(self._bucket, self._prefix, start, token))
+                    width, is_new_range = 0, False
+                    continue
                 yield page.objects[bisect_right(page.objects, last_key, key=_key_of) :]
-                if page.next_token is None:
+                start, token, is_new_range = ranges[0].start, page.next_token, False
+                if token is None:
+                    self._check_end(last_key)
                     return
                 if not page.objects:
                     continue
@@ -166,10 +177,21 @@ class _PrefixWalk:
                 while len(ranges) > 1 and ranges[1].start <= last_key:
                     await _stop([ranges.popleft().pages])
                     width, passed = width // 2 if passed else width, passed + 1
+                    is_new_range = True
                 if len(ranges) < width and not ranges[-1].is_final:
                     await self._add_ranges(page.objects, width)
         finally:
             await _stop(each.pages for each in ranges)
+
+    def _check_end(self, last_key: str) -> None:
+        """MinIO takes a token whose listing it has lost for a start-after, and can end early."""
+        last_key = max(last_key, self._ranges[0].reached)
+        if any(each.reached > max(each.start, last_key) for each in self._ranges):
+            url = self._bucket.url._replace(key=self._prefix)
+            raise OriginUnavailableError(
+                f"the origin ended the listing of {shown(str(url))} before objects that it had "
+                "already shown: list it again"
+            )
 
     async def _add_ranges(self, sample: list[ListedObject], width: int) -> None:
         if self._cut(sample, width):
@@ -280,11 +302,10 @@ class _GlobWalk:
         """The objects of the first folders, as many as one page holds whole, and how many."""
         # A full stop sorts just before a slash, so this skips little but never the folder's marker.
         page = await self.bucket.first_page(prefix, "", f"{folders[0][:-1]}.")
-        covered = len(folders)
-        if page.next_token is not None:
-            last_key = page.objects[-1].key
-            covered = bisect_right(folders, last_key)
-            covered -= covered > 0 and last_key.startswith(folders[covered - 1])
+        # Only its keys say how far the page reaches, since MinIO may wrongly call it the last.
+        last_key = page.objects[-1].key if page.objects else ""
+        covered = bisect_right(folders, last_key)
+        covered -= covered > 0 and last_key.startswith(folders[covered - 1])
         if not covered:
             return [], 0
         # And a zero sorts just after one.

@@ -259,7 +259,9 @@ async def test_a_listing_starts_after_the_given_key(site):
 
 
 async def test_walks_find_everything_in_order(site):
-    keys = sorted(f"set/{folder}/{n}.jpg" for folder in [*"abcdefghij", "a-b"] for n in range(5))
+    # With more objects in a-b/, a busy MinIO now and then ends any client's listing within a/.
+    folders = [*"abcdefghijklmnopq", "a-b"]
+    keys = sorted(f"set/{folder}/{n}.jpg" for folder in folders for n in range(3))
     for key in keys:
         site.put(key)
 
@@ -267,7 +269,7 @@ async def test_walks_find_everything_in_order(site):
         options = query._replace(limit=4)._asdict()
         return site.origin.list_page(*options.pop("prefix")[1:], **options)
 
-    for pattern, expected in [("set/", keys), ("set/*/3.jpg", keys[3::5])]:
+    for pattern, expected in [("set/", keys), ("set/*/1.jpg", keys[1::3])]:
         url = ObjectUrl(site.server.store, site.bucket, "set/")
         batches = walk(list_page, url, glob=Glob(pattern) if "*" in pattern else None)
         assert [listed.key async for batch in batches for listed in batch] == expected

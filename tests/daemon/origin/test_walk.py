@@ -186,6 +186,45 @@ async def test_a_failed_request_never_shortens_the_result(pattern):
     assert failures >= len(keys) / 10
 
 
+class EndsEarly(Listing):
+    """As MinIO does, it calls the pages that ``is_cut`` picks the last, after ``kept`` objects."""
+
+    def __init__(self, keys, is_cut, kept):
+        super().__init__(keys)
+        self.is_cut, self.kept, self.cuts = is_cut, kept, 0
+
+    async def list_page(self, query):
+        page = await super().list_page(query)
+        if query.delimiter or not self.is_cut(query):
+            return page
+        self.cuts += 1
+        return ListPage(page.objects[: self.kept], [], None)
+
+
+@pytest.mark.parametrize("kept", [0, 80])
+@pytest.mark.parametrize("ending", ["/", "1/"], ids=["every range", "some ranges"])
+async def test_a_range_whose_first_page_is_wrongly_the_last_loses_nothing(kept, ending):
+    listing = EndsEarly(
+        tree(100, 130), lambda q: not q.token and q.start_after.endswith(ending), kept
+    )
+    assert await listing.check("d/") < 3 * len(listing.keys) / listing.page_size
+    assert listing.cuts
+
+
+@pytest.mark.parametrize("kept", [0, 80])
+async def test_a_glob_loses_no_folder_to_a_page_that_is_wrongly_the_last(kept):
+    listing = EndsEarly(tree(100, 7), lambda q: q.start_after, kept)
+    await listing.check("d/*/*.jpg")
+    assert listing.cuts
+
+
+async def test_an_end_before_objects_that_were_already_shown_is_an_error():
+    listing = EndsEarly(tree(100, 130), lambda q: q.token and 6000 <= int(q.token) < 6100, 80)
+    with pytest.raises(OriginUnavailableError, match="before objects that it had already shown"):
+        await listing.check("d/")
+    assert len(asyncio.all_tasks()) == 1
+
+
 async def test_keys_out_of_order_are_refused():
     async def list_page(query):
         return ListPage([ListedObject("b", INFO), ListedObject("a", INFO)], [], None)
