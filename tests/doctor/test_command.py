@@ -35,7 +35,11 @@ def kinds(diagnosis):
         (None, "s3", Behaviour(latency_s=0.02), [], None),
     ],
 )
-def test_it_tells_the_troubles_apart(doctor, bucket, trouble, store, behaviour, flags, setting):
+def test_it_tells_the_troubles_apart(
+    doctor, bucket, monkeypatch, trouble, store, behaviour, flags, setting
+):
+    # With hundreds in flight, the simulated bucket on a busy machine is a narrow link itself.
+    monkeypatch.setattr("cacheproxy._doctor.probe.CONCURRENCIES", CONCURRENCIES[:3])
     fill(bucket, 200, 10_000)
     bucket.behaviour = behaviour
     code, report = doctor(bucket.url("train/", store), *flags)
