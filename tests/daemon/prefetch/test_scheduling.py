@@ -144,12 +144,13 @@ def put_elsewhere(bucket, count, size=1000):
     return [f"s3://other/{number}" for number in range(count)]
 
 
+@pytest.mark.parametrize("size", [400_000, 3_000_000])
 @pytest.mark.parametrize(
     "flag", ["--prefetch-requests=8", "--fill-memory=8MiB", "--cache-size=12MB"]
 )
-def test_a_silent_bucket_takes_no_prefetch_from_another(bucket, start_daemon, flag):
+def test_a_silent_bucket_takes_no_prefetch_from_another(bucket, start_daemon, flag, size):
     daemon = start_daemon(flag, "--first-byte-timeout=100s", "--read-deadline=100s")
-    urls = put(bucket, 101, 400_000)
+    urls = put(bucket, 101, size)
     silent = post(daemon, urls[:1], warm=True)
     settled(daemon, silent)
     gates = [bucket.hold(key=f"train/{number:05}") for number in range(101)]
