@@ -150,21 +150,23 @@ class _PrefixWalk:
         self._pages_until_survey = self._survey_gap = 1
 
     async def batches(self) -> Batches:
-        ranges, last_key, width, is_new_range = self._ranges, "", 0, False
+        ranges, last_key, width = self._ranges, "", 0
+        # Where the last page's range began, and the token that continues it.
         start, token = "", None
         ranges.append(_Range(self._bucket, self._prefix, ""))
         try:
             while page := await ranges[0].pages.next():
+                is_new_range = ranges[0].start != start
                 if page.next_token is None and is_new_range:
                     # MinIO counts some keys from before start-after toward a page's size, and
                     # then calls the short page the last. So the range before goes on instead.
                     await _stop(each.pages for each in ranges)
                     ranges.clear()
                     ranges.append(_Range(self._bucket, self._prefix, start, token))
-                    width, is_new_range = 0, False
+                    width = 0
                     continue
                 yield page.objects[bisect_right(page.objects, last_key, key=_key_of) :]
-                start, token, is_new_range = ranges[0].start, page.next_token, False
+                start, token = ranges[0].start, page.next_token
                 if token is None:
                     self._check_end(last_key)
                     return
@@ -177,7 +179,6 @@ class _PrefixWalk:
                 while len(ranges) > 1 and ranges[1].start <= last_key:
                     await _stop([ranges.popleft().pages])
                     width, passed = width // 2 if passed else width, passed + 1
-                    is_new_range = True
                 if len(ranges) < width and not ranges[-1].is_final:
                     await self._add_ranges(page.objects, width)
         finally:
