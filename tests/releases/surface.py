@@ -1,6 +1,7 @@
 """Prints what programs may rely on, a fact a line: ``surface.py PART``.
 
-To record a release, save each part's output on its commit as ``COMMIT/PART.txt``.
+To record a release, save the lines that are new on its commit as ``COMMIT/PART.txt``, with a ``-``
+before any that has gone, and add the commit to ``RELEASES``.
 """
 
 import argparse

@@ -12,7 +12,8 @@ from cacheproxy._demo.processes import daemon_process
 from tests.support.programs import ROOT, require_environment
 
 HERE = Path(__file__).parent
-RELEASES = sorted(path.parent.name for path in HERE.glob("*/core.txt"))
+# Oldest first.
+RELEASES = ["c85d2d2", "29419cc"]
 SIZES = {"empty": 0, "small": 1000, "medium": 300_000, "large": 9 * 2**20, "é +%?": 10}
 
 OLD_CLIENT = """
@@ -57,10 +58,11 @@ def test_no_released_name_argument_flag_route_or_metric_is_gone(part):
     python = require_environment(part) if part in ("torch", "tensorflow") else sys.executable
     ran = subprocess.run([python, "-P", HERE / "surface.py", part], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
-    assert RELEASES
+    assert {path.parent.name for path in HERE.glob(f"*/{part}.txt")} == set(RELEASES)
+    today, released = set(ran.stdout.splitlines()), set()
     for name in RELEASES:
-        released = set((HERE / name / f"{part}.txt").read_text().splitlines())
-        today = set(ran.stdout.splitlines())
+        changes = set((HERE / name / f"{part}.txt").read_text().splitlines())
+        released = {it for it in released | changes if it[0] != "-" and f"-{it}" not in changes}
         assert [fact for fact in released - today if " requires " not in fact] == []
         newly_required = [fact for fact in today - released if " requires " in fact]
         assert [fact for fact in newly_required if fact.split()[0] in released] == []
