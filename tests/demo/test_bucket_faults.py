@@ -2,6 +2,7 @@
 
 import http.client
 import select
+import socket
 import time
 
 import aiohttp
@@ -167,3 +168,30 @@ def test_synthetic_bytes_match_only_at_their_own_place():
     assert not content.matches(piece[:-1] + bytes([piece[-1] ^ 1]), 2**20 - 9)
     assert not Synthetic(content.size, seed=2).matches(piece, 2**20 - 9)
     assert not Synthetic(10, seed=1).matches(content.read(0, 11))
+
+
+@pytest.mark.parametrize("size", [100, 2**20])
+def test_a_connection_is_closed_after_its_last_request(bucket, send, size):
+    bucket.put("k", Synthetic(size))
+    bucket.behaviour.requests_per_connection = 3
+    connection, closes = send("/data/k"), []
+    with connection.sock.dup() as first:
+        for _ in range(5):
+            response = connection.getresponse()
+            assert len(response.read()) == size
+            closes.append(response.will_close)
+            connection.request("GET", "/data/k")
+        assert first.recv(1) == b""
+    assert closes == [False, False, True, False, False]
+    assert bucket.counts().connections == 2
+
+
+def test_an_idle_connection_is_closed_and_a_waiting_one_is_not(bucket, send):
+    with bucket.hold() as gate:
+        waiting = send("/data/k")
+        gate.wait()
+        bucket.behaviour.idle_timeout_s = 0.01
+        with socket.create_connection((waiting.host, waiting.port), timeout=10) as unused:
+            assert unused.recv(1) == b""
+    assert waiting.getresponse().read() == BODY
+    assert waiting.sock.recv(1) == b""

@@ -1,5 +1,6 @@
 """The simulated bucket as an S3, judged by botocore, which also verifies its checksums."""
 
+import contextlib
 import hashlib
 
 import botocore.session
@@ -120,3 +121,25 @@ def test_pages_hold_every_key_and_folder_once(bucket, s3, empty_pages):
     assert folders == ["/", "a/", "d/", "p/"]
     pages = pages_of(s3, Prefix="p", StartAfter="p")
     assert [entry["Key"] for page in pages for entry in page.get("Contents", [])] == ["p/", "p/f"]
+
+
+def test_signatures_are_checked_once_the_bucket_has_a_key(bucket, session, ask):
+    def client(secret_key):
+        keys = {"aws_access_key_id": "id", "aws_secret_access_key": secret_key}
+        return contextlib.closing(session.create_client("s3", endpoint_url=bucket.endpoint, **keys))
+
+    bucket.behaviour.secret_key = "right"
+    with client("right") as s3, client("wrong") as stranger:
+        for key in KEYS:
+            s3.put_object(Bucket="data", Key=key, Body=b"body", Metadata={"note": "a  b"})
+            assert s3.get_object(Bucket="data", Key=key, Range="bytes=1-")["Body"].read() == b"ody"
+        assert len(pages_of(s3, Prefix="a", StartAfter="a a+/=")[0]["Contents"]) == 4
+        assert error_of(stranger.get_object, Key="p") == (403, "SignatureDoesNotMatch")
+    assert bucket.counts().signed == 2 * len(KEYS) + 1
+
+    signed = dict(next(call for call in bucket.log if (call.op, call.key) == ("get", "p")).headers)
+    assert ask("/data/p", signed).body == b"ody"
+    assert ask("/data/p/f", signed).status == 403
+    assert ask("/data/p", {**signed, "Range": "bytes=2-"}).status == 403
+    assert ask("/data/p", {**signed, "Authorization": "AWS id:old"}).status == 400
+    assert ask("/data/p").body == b"body"

@@ -1,7 +1,7 @@
 """A simulated bucket: S3 and the GCS JSON API on one loopback port, over the same objects.
 
-It checks no signature or token. Everything else that a reader can see follows the real
-services, and it can be made slow, faulty or absent.
+It checks no token, and S3's signatures only if it is given the key. Everything else that a reader
+can see follows the real services, and it can be made slow, faulty or absent.
 """
 
 from cacheproxy._demo.bucket.contents import Synthetic

@@ -37,6 +37,11 @@ class Behaviour(Struct, kw_only=True, forbid_unknown_fields=True):
     # As on S3, a missing key is then a 403.
     deny_listing: bool = False
     region: str = "us-east-1"
+    # With a key, S3's signatures are checked. As at a public bucket, a request may have none.
+    secret_key: str | None = None
+    # A connection is closed after this many answers, or this long without a request.
+    requests_per_connection: int | None = None
+    idle_timeout_s: float | None = None
 
 
 class Rule(Struct, kw_only=True, forbid_unknown_fields=True):

@@ -11,11 +11,34 @@ import uvloop
 from aiohttp import web
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+# Told of each connection: with its transport when it is made, and with None when it is lost.
+Watcher = Callable[[object, asyncio.Transport | None], None]
+
+
+class _Server(web.Server):
+    def __init__(self, handler: Handler, watcher: Watcher) -> None:
+        super().__init__(handler, handler_cancellation=True, access_log=None, auto_decompress=False)
+        self._watcher = watcher
+
+    def connection_made(self, handler: Any, transport: asyncio.Transport) -> None:
+        super().connection_made(handler, transport)
+        self._watcher(handler, transport)
+
+    def connection_lost(self, handler: Any, exc: BaseException | None = None) -> None:
+        super().connection_lost(handler, exc)
+        self._watcher(handler, None)
 
 
 class Listener:
-    def __init__(self, handler: Handler, port: int = 0, tls: ssl.SSLContext | None = None) -> None:
+    def __init__(
+        self,
+        handler: Handler,
+        port: int = 0,
+        tls: ssl.SSLContext | None = None,
+        watcher: Watcher = lambda protocol, transport: None,
+    ) -> None:
         self._handler = handler
+        self._watcher = watcher
         self._tls = tls
         self._socket = _bind(port)
         self.port: int = self._socket.getsockname()[1]
@@ -45,9 +68,7 @@ class Listener:
 
     async def _up(self) -> None:
         if self._serving is None:
-            http = web.Server(
-                self._handler, handler_cancellation=True, access_log=None, auto_decompress=False
-            )
+            http = _Server(self._handler, self._watcher)
             listening = await self._loop.create_server(
                 http, sock=self._socket, backlog=4096, ssl=self._tls
             )

@@ -8,11 +8,13 @@ from collections.abc import Mapping, Sequence
 from aiohttp import web
 
 from cacheproxy._demo.bucket.answers import Answer, Dialect, RefusalError
+from cacheproxy._demo.bucket.connections import Connection
 from cacheproxy._demo.bucket.contents import NOTHING, Content, InMemory, Spooled
 from cacheproxy._demo.bucket.faults import Behaviour, Fault, FaultName, Gate
 from cacheproxy._demo.bucket.gcs import GCS, GCS_PATHS
 from cacheproxy._demo.bucket.objects import Objects
 from cacheproxy._demo.bucket.s3 import S3
+from cacheproxy._demo.bucket.signatures import check_signature
 from cacheproxy._demo.bucket.traffic import Call, Traffic
 
 _PIECE_BYTES = 256 * 1024
@@ -49,9 +51,29 @@ class Responder:
         self._traffic = traffic
         self._chance = random.Random(seed)
         self._shared_link = _Pace()
+        self._connections: dict[object, Connection] = {}
+
+    def watch(self, protocol: object, transport: asyncio.Transport | None) -> None:
+        if transport is not None:
+            self._traffic.connections += 1
+            self._connections[protocol] = Connection(transport)
+            self._connections[protocol].await_request(self.behaviour)
+        elif connection := self._connections.pop(protocol, None):
+            connection.stop_timer()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         """Answer a request. The server cancels this when the client leaves."""
+        connection = self._connections.get(request.protocol)
+        if connection is None:
+            return _drop(request)
+        is_last = connection.begin_request(self.behaviour)
+        response = await self._respond(request, is_last)
+        if is_last:
+            response.force_close()
+        connection.await_request(self.behaviour)
+        return response
+
+    async def _respond(self, request: web.BaseRequest, is_last: bool) -> web.StreamResponse:
         dialect = GCS if request.raw_path.startswith(GCS_PATHS) else S3
         call = dialect.parse(request)
         call.method = request.method
@@ -71,7 +93,9 @@ class Responder:
                     await gate.hold(call)
             if "reset" in faults:
                 return _drop(request)
-            answer = self._decide(dialect, call, faults)
+            answer = self._decide(request, dialect, call, faults)
+            if is_last:
+                answer.headers["Connection"] = "close"
             for gate in gates:
                 if gate.after_bytes is None and gate.decided:
                     await gate.hold(call)
@@ -118,11 +142,17 @@ class Responder:
         if delay_s:
             await asyncio.sleep(delay_s)
 
-    def _decide(self, dialect: Dialect, call: Call, faults: _Faults) -> Answer:
-        for kind, fault in faults.items():
-            if isinstance(kind, int):
-                return dialect.refuse(call, RefusalError(kind, fault.code))
+    def _decide(
+        self, request: web.BaseRequest, dialect: Dialect, call: Call, faults: _Faults
+    ) -> Answer:
+        secret_key = self.behaviour.secret_key
         try:
+            if secret_key is not None and dialect is S3 and "Authorization" in call.headers:
+                check_signature(request, secret_key)
+                self._traffic.signed += 1
+            for kind, fault in faults.items():
+                if isinstance(kind, int):
+                    raise RefusalError(kind, fault.code)
             return dialect.answer(call, self._objects, self.behaviour)
         except RefusalError as refusal:
             return dialect.refuse(call, refusal)

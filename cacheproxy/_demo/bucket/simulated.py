@@ -33,7 +33,7 @@ class SimulatedBucket:
         self._objects.create_bucket(self.name)
         self._traffic = Traffic(keep_log=keep_log)
         self._responder = Responder(self._objects, behaviour or Behaviour(), self._traffic, seed)
-        self._listener = Listener(self._responder.handle, port, tls)
+        self._listener = Listener(self._responder.handle, port, tls, self._responder.watch)
         self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self._listener.port}"
 
     def close(self) -> None:

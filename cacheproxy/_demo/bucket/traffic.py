@@ -43,6 +43,9 @@ class Counts(Struct):
     faults: dict[str, int]
     sent_bytes: int
     peak_in_flight: int
+    connections: int
+    # Requests whose signature was checked and is right.
+    signed: int
     # How many objects were asked for by GET, and the most that any one of them was.
     objects_got: int
     most_gets_of_one_object: int
@@ -57,6 +60,7 @@ class Traffic:
     def reset(self) -> None:
         self.log: list[Call] = []
         self.peak_in_flight = self.in_flight
+        self.connections = self.signed = 0
         self._requests: Counter[tuple[str, str]] = Counter()
         self._faults: Counter[str] = Counter()
         self._sent_bytes: Counter[str] = Counter()
@@ -102,6 +106,8 @@ class Traffic:
             faults=dict(self._faults),
             sent_bytes=self.sent_bytes(None),
             peak_in_flight=self.peak_in_flight,
+            connections=self.connections,
+            signed=self.signed,
             objects_got=len(gets),
             most_gets_of_one_object=max(gets, default=0),
         )
