@@ -9,7 +9,7 @@ from benchmarks.harness.figures import (
     report,
     under,
 )
-from benchmarks.harness.rig import Measured, Rig, simulated_rig
+from benchmarks.harness.rig import Measured, Rig, like_s3, realistic_rig, simulated_rig
 from benchmarks.harness.workload import Workload, WrongBytesError
 
 __all__ = [
@@ -22,6 +22,8 @@ __all__ = [
     "argument_parser",
     "at_least",
     "at_most",
+    "like_s3",
+    "realistic_rig",
     "report",
     "simulated_rig",
     "under",

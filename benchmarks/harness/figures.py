@@ -56,22 +56,25 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def machine() -> str:
+    return (
+        f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, "
+        f"Python {platform.python_version()}"
+    )
+
+
 def report(title: str, figures: Iterable[Figure], *, as_json: bool = False) -> int:
     """Take the figures as they are measured, print them, and return the exit code."""
     taken = []
     for figure in figures:
         print(f"{figure.name}: {_amount(figure.value, figure.unit)}", file=sys.stderr)
         taken.append(figure)
-    machine = (
-        f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, "
-        f"Python {platform.python_version()}"
-    )
     if as_json:
         rows = [{**figure._asdict(), "met": figure.met} for figure in taken]
-        print(json.dumps({"title": title, "machine": machine, "figures": rows}, indent=2))
+        print(json.dumps({"title": title, "machine": machine(), "figures": rows}, indent=2))
     else:
         console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 120)
-        console.print(f"\n{title}\nSimulated bucket; {machine}", _table(taken))
+        console.print(f"\n{title}\nSimulated bucket; {machine()}", _table(taken))
     return 1 if any(figure.met is False for figure in taken) else 0
 
 

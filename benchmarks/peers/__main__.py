@@ -1,84 +1,90 @@
-"""cacheproxy beside its peers, on the same data and in interleaved rounds of one run."""
+"""cacheproxy beside its peers, on the same data and in turns within one run."""
 
 import argparse
-import itertools
 import math
 import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.harness import Figure, argument_parser, at_least, at_most, report
-from benchmarks.peers import arena, cold_fills, plots, tables, warm_gets
-from benchmarks.peers.contestants import CONTESTANTS
-from benchmarks.peers.results import Result
-from benchmarks.peers.workloads import WORKLOADS
+from benchmarks.harness import Figure, argument_parser, report
+from benchmarks.peers import accelerators, arena, plot, tables, verdicts, warm_gets
+from benchmarks.peers.contestants import CONTESTANTS, DIRECT, Contestant
+from benchmarks.peers.workloads import WORKLOADS, Workload
 
-_DUELS = {"warm-gets": warm_gets.figures, "cold-fills": cold_fills.figures}
-_PROGRAMS = ("nginx", "rclone", "wrk")
+_COLD_ROUNDS, _WARM_ROUNDS = 1, 5
 
 
 def main() -> int:
-    args = _arguments()
-    workloads = [one.scaled(args.scale) for one in WORKLOADS if one.name in args.workload]
-    contestants = [one for one in CONTESTANTS if one.name in args.contestant]
-    # Before the tables, whose caches keep the disk busy for a while.
-    figures = [
-        figure
-        for name, duel in _DUELS.items()
-        if name in args.workload
-        for figure in duel(args.rounds + 1, args.scale)
-    ]
-    results = []
-    for result in arena.run(workloads, contestants, args.rounds):
-        print(tables.table(result), file=sys.stderr if args.json else sys.stdout, flush=True)
-        results.append(result)
-    if results:
-        plots.draw(results, args.plots)
-    if args.tables is not None:
-        args.tables.parent.mkdir(parents=True, exist_ok=True)
-        args.tables.write_text("\n".join(map(tables.table, results)), encoding="utf-8")
+    parser = _parser()
+    args = parser.parse_args()
+    if args.plot:
+        try:
+            plot.draw(*args.plot)
+        except FileNotFoundError as error:
+            parser.error(f"{error.filename} is missing: run that workload with --save")
+        return 0
+    if (args.rounds is not None and args.rounds < 1) or not 0 < args.scale < math.inf:
+        parser.error("--rounds and --scale must be above 0")
+    chosen = [one.scaled(args.scale) for one in WORKLOADS if one.name in args.workload]
+    fields = {workload.name: _field(workload, args) for workload in chosen}
+    if empty := [name for name, field in fields.items() if not field]:
+        parser.error(f"none of those contestants takes part in: {', '.join(empty)}")
+    programs = {one.program for field in fields.values() for one in field if one.program}
+    programs.update(warm_gets.PROGRAMS if "warm-gets" in args.workload else ())
+    if missing := sorted(name for name in programs if shutil.which(name) is None):
+        parser.error(f"not on PATH: {', '.join(missing)}. Run this as: scripts/benchmark peers")
+
+    def figures() -> Iterator[Figure]:
+        if "warm-gets" in args.workload:
+            yield from warm_gets.figures(args.rounds or _WARM_ROUNDS, args.scale)
+        for workload in chosen:
+            rounds = args.rounds or (_COLD_ROUNDS if workload.is_cold else _WARM_ROUNDS)
+            result = arena.contest(workload, fields[workload.name], rounds)
+            print(tables.table(result), file=sys.stderr if args.json else sys.stdout, flush=True)
+            if args.save:
+                plot.save(result, args.scale, args.save)
+            yield from verdicts.figures(result)
+        if "accelerators" in args.workload:
+            yield from accelerators.figures(args.scale)
+
     title = "Beside the peers" + ("" if args.scale == 1 else f", at {args.scale:g} of the size")
-    return report(title, itertools.chain(figures, _verdicts(results)), as_json=args.json)
+    if "accelerators" in args.workload:
+        title += "; simulated H100s at MLPerf Storage's rates"
+    return report(title, figures(), as_json=args.json)
 
 
-def _verdicts(results: list[Result]) -> Iterator[Figure]:
-    for result in results:
-        if result.workload.name == "cold":
-            rates = {who: one.objects_per_s for who, one in result.summaries().items()}
-            pairs = itertools.product(rates, rates)
-            for ours, peer in ((a, b) for a, b in pairs if a.is_ours and not b.is_ours):
-                name = f"cold stream, {ours.label} to {peer.label}"
-                yield Figure(name, rates[ours] / rates[peer], "x", at_least(1))
-    if results:
-        failed = [one for result in results for one in result.outcomes if one.failure is not None]
-        ours = sum(outcome.contestant.is_ours for outcome in failed)
-        yield Figure("workloads that cacheproxy failed", ours, "", at_most(0))
-        yield Figure("workloads that a peer failed", len(failed) - ours)
+def _field(workload: Workload, args: argparse.Namespace) -> list[Contestant]:
+    names = args.contestant or [DIRECT.name, *workload.rivals.split()]
+    return [one for one in CONTESTANTS if workload.admits(one) and (args.all or one.name in names)]
 
 
-def _arguments() -> argparse.Namespace:
+def _parser() -> argparse.ArgumentParser:
     parser = argument_parser(__doc__)
     parser.prog = "scripts/benchmark peers"
-    _add_choice(parser, "--workload", [*_DUELS, *(one.name for one in WORKLOADS)])
-    _add_choice(parser, "--contestant", [one.name for one in CONTESTANTS])
-    parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the amount of data")
-    parser.add_argument("--plots", type=Path, default=Path(".tools/results"), metavar="FOLDER")
-    parser.add_argument("--tables", type=Path, metavar="FILE", help="also save them, as Markdown")
-    args = parser.parse_args()
-    if args.rounds < 1 or not 0 < args.scale < math.inf:
-        parser.error("--rounds and --scale must be above 0")
-    if missing := [name for name in _PROGRAMS if shutil.which(name) is None]:
-        parser.error(f"not on PATH: {', '.join(missing)}. Run this as: scripts/benchmark peers")
-    return args
-
-
-def _add_choice(parser: argparse.ArgumentParser, flag: str, names: list[str]) -> None:
-    described = f"only these, of: {', '.join(names)}"
+    workloads = ["warm-gets", *(one.name for one in WORKLOADS), "accelerators"]
+    parser.add_argument("--workload", default=workloads, **_some_of(workloads))
+    who = parser.add_mutually_exclusive_group()
+    who.add_argument("--contestant", **_some_of([one.name for one in CONTESTANTS]))
+    who.add_argument("--all", action="store_true", help="every contestant, not only the strongest")
     parser.add_argument(
-        flag, nargs="+", choices=names, default=names, metavar="NAME", help=described
+        "--rounds", type=int, help=f"default: {_COLD_ROUNDS} if cold, else {_WARM_ROUNDS}"
     )
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies data and time limits")
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="keep each table, as JSON")
+    parser.add_argument(
+        "--plot",
+        nargs=2,
+        type=Path,
+        metavar=("FOLDER", "PICTURE"),
+        help="run nothing: draw the saved tables of cold, page-cache and warm",
+    )
+    return parser
+
+
+def _some_of(names: list[str]) -> dict:
+    described = f"only these, of: {', '.join(names)}"
+    return {"nargs": "+", "choices": names, "metavar": "NAME", "help": described}
 
 
 if __name__ == "__main__":

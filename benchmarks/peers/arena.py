@@ -1,52 +1,57 @@
-"""Runs workloads: every contestant in turn, round after round, on one simulated bucket."""
+"""Runs a workload: every contestant in turn, round after round, on one simulated bucket."""
 
 import contextlib
-import itertools
 import math
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.harness.certificate import write_loopback_pem
-from benchmarks.peers.contestants import Contestant, Entrant, entered
-from benchmarks.peers.costs import process_cpu_s
-from benchmarks.peers.readers.messages import Dataset, Failed, Pass
+from benchmarks.harness import Rig, like_s3, realistic_rig
+from benchmarks.peers.contestants import Contestant, Entrant, ReaderFailedError, entered
+from benchmarks.peers.costs import Cpu, process_cpu_s
+from benchmarks.peers.readers.messages import SETTLING_SHARE, Dataset, Pass
 from benchmarks.peers.results import Outcome, Result, Sample
 from benchmarks.peers.servers import AMPLE_BYTES, Site
-from benchmarks.peers.workloads import Workload
-from cacheproxy._demo.bucket import Synthetic
-from cacheproxy._demo.processes import BucketProcess, bucket_process
+from benchmarks.peers.workloads import Workload, shuffled
+from cacheproxy._demo.bucket import Counts, Synthetic
 
 # nginx looks at the size of its cache every ten seconds.
 _TRIM_PATIENCE_S = 12.0
+_WARMING_LATENCY_S = 0.02
 
 
-def run(
-    workloads: Sequence[Workload], contestants: Sequence[Contestant], rounds: int
-) -> Iterator[Result]:
-    """Workloads share their processes unless they need another cache size or TLS."""
-    for (cache_bytes, has_tls), group in itertools.groupby(workloads, _needs):
-        sharing = list(group)
-        with contextlib.ExitStack() as stack:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="peers-")))
-            pem = write_loopback_pem(scratch / "bucket.pem") if has_tls else None
-            bucket = stack.enter_context(bucket_process(tls_pem=pem))
-            entrants = [
-                stack.enter_context(
-                    entered(one, Site(bucket.endpoint, scratch / one.name, cache_bytes, pem))
-                )
-                for one in contestants
-                if any(workload.admits(one) for workload in sharing)
-            ]
-            for workload in sharing:
-                started = time.monotonic()
-                admitted = [entrant for entrant in entrants if workload.admits(entrant.contestant)]
-                yield _contest(workload, bucket, admitted, rounds)
-                print(f"{workload.name} took {time.monotonic() - started:.0f} s", file=sys.stderr)
+class _Clocks(NamedTuple):
+    at: float
+    cpu: Cpu
+    origin: Counts
+
+
+def contest(workload: Workload, contestants: Sequence[Contestant], rounds: int) -> Result:
+    started = time.monotonic()
+    outcomes = [Outcome(contestant) for contestant in contestants]
+    items = workload.items()
+    with stocked_rig(workload) as rig, contextlib.ExitStack() as stack:
+        running: dict[Contestant, Entrant] = {}
+        for round_number in range(rounds):
+            work = Pass(shuffled(items, round_number), workload.limit_s, workload.cached == "all")
+            for outcome in in_turn([one for one in outcomes if not one.failure], round_number):
+                contestant = outcome.contestant
+                try:
+                    if contestant not in running:
+                        entrant = stack.enter_context(prepared(contestant, workload, rig))
+                        running[contestant] = entrant
+                    outcome.samples.append(measure(running[contestant], workload, rig, work))
+                except ReaderFailedError as error:
+                    outcome.failure = str(error)
+                # Each cold pass has new processes, and leaves the next nothing to write back.
+                if workload.is_cold:
+                    stack.close()
+                    running.clear()
+    print(f"{workload.name} took {time.monotonic() - started:.0f} s", file=sys.stderr)
+    return Result(workload, outcomes)
 
 
 def in_turn(entrants: Sequence, round_number: int) -> Sequence:
@@ -54,86 +59,91 @@ def in_turn(entrants: Sequence, round_number: int) -> Sequence:
     return entrants[::-1] if round_number % 2 else entrants
 
 
-def _needs(workload: Workload) -> tuple[int, bool]:
+@contextlib.contextmanager
+def stocked_rig(workload: Workload) -> Iterator[Rig]:
+    dataset = workload.dataset
+    with realistic_rig(workload.origin) as rig:
+        rig.bucket.put_synthetic(
+            {dataset.key(n): Synthetic(dataset.object_bytes, seed=n) for n in range(dataset.count)}
+        )
+        yield rig
+
+
+@contextlib.contextmanager
+def prepared(contestant: Contestant, workload: Workload, rig: Rig) -> Iterator[Entrant]:
+    """The contestant, started, and with what the workload finds in its cache."""
     half_bytes = workload.count * workload.object_bytes // 2
-    return half_bytes if workload.cached == "half" else AMPLE_BYTES, workload.has_tls
+    cache_bytes = half_bytes if workload.cached == "half" else AMPLE_BYTES
+    site = Site(rig.bucket.endpoint, rig.scratch / contestant.name, cache_bytes, rig.tls_pem)
+    if workload.cached in ("disk", "all"):
+        rig.bucket.behave(like_s3(_WARMING_LATENCY_S))
+    with entered(contestant, site) as entrant:
+        if contestant.cache == "files":
+            write_files(site.cache_dir, workload.dataset)
+        entrant.tell(workload.dataset)
+        items = workload.primers()
+        if not workload.is_cold and contestant.cache != "none":
+            items += workload.whole_objects()
+        if items:
+            entrant.tell(Pass(items, math.inf))
+            entrant.start()
+            entrant.finish()
+        entrant.family.wait_until_idle()
+        yield entrant
 
 
-def _contest(
-    workload: Workload, bucket: BucketProcess, entrants: list[Entrant], rounds: int
-) -> Result:
-    dataset = workload.dataset(rounds)
-    bucket.put_synthetic(
-        {dataset.key(n): Synthetic(dataset.object_bytes, seed=n) for n in range(dataset.count)}
-    )
-    bucket.behave(workload.origin)
-    outcomes = {entrant: Outcome(entrant.contestant) for entrant in entrants}
-    with ThreadPoolExecutor(3) as pool:
-        failures = pool.map(lambda entrant: _prepare(entrant, workload, dataset), entrants)
-        for outcome, failure in zip(outcomes.values(), failures, strict=True):
-            outcome.add(failure)
+def measure(entrant: Entrant, workload: Workload, rig: Rig, work: Pass) -> Sample:
+    bucket, site, is_capped = rig.bucket, entrant.site, workload.cached == "half"
+    os.sync()  # Only clean pages can be dropped, and writing them back takes CPU.
     if workload.cached == "disk":
-        os.sync()  # Only clean pages can be dropped.
-
-    for round_number in range(rounds):
-        work = Pass(workload.items(round_number), workload.limit_s, workload.cached == "all")
-        for entrant in in_turn(entrants, round_number):
-            if outcomes[entrant].failure is None:
-                outcomes[entrant].add(_measure(entrant, workload, bucket, work))
-    return Result(workload, list(outcomes.values()))
-
-
-def _prepare(entrant: Entrant, workload: Workload, dataset: Dataset) -> Failed | None:
-    if entrant.contestant.cache == "files":
-        write_files(entrant.site.cache_dir, dataset)
-    entrant.refresh()
-    orders = [dataset, Pass(workload.primers(dataset), math.inf)]
-    if not workload.is_cold and entrant.contestant.cache != "none":
-        orders.append(Pass(workload.items(-1), math.inf))
-    for order in orders:
-        if isinstance(answer := entrant.ask(order), Failed):
-            return answer
-    entrant.family().wait_until_idle()
-    return None
-
-
-def _measure(
-    entrant: Entrant, workload: Workload, bucket: BucketProcess, work: Pass
-) -> Sample | Failed:
-    cache_dir, is_capped = entrant.site.cache_dir, workload.cached == "half"
-    if workload.cached == "disk":
-        _drop_from_page_cache(cache_dir)
+        _drop_from_page_cache(site.cache_dir)
     elif is_capped:
-        _wait_until_trimmed(entrant.site)
+        _wait_until_trimmed(site)
     elif workload.cached == "all":
         # Some machines reclaim idle pages while the others have their turns.
-        _bring_into_page_cache(cache_dir)
-    family = entrant.family()
-    family.reset_peak()
+        _bring_into_page_cache(site.cache_dir)
+
+    def clocks() -> _Clocks:
+        origin = bucket.counts()
+        return _Clocks(time.perf_counter(), entrant.cpu(process_cpu_s(bucket.pid)), origin)
+
+    entrant.tell(work)
+    entrant.family.reset_peak()
+    bucket.behave(workload.origin)
     bucket.reset_counts()
     bucket.set_faults(*workload.faults)
-    cpu_s, bucket_cpu_s = family.cpu_s(), process_cpu_s(bucket.pid)
-    started = time.perf_counter()
-    delivered = entrant.ask(work)
-    wall_s = time.perf_counter() - started
-    bucket_load = (process_cpu_s(bucket.pid) - bucket_cpu_s) / wall_s
-    own_load = (family.cpu_s() - cpu_s) / wall_s
-    fullness = _folder_bytes(cache_dir) / entrant.site.cache_bytes if is_capped else 0.0
-    family.wait_until_idle()
-    bucket.set_faults()
-    if isinstance(delivered, Failed):
-        return delivered
-    origin = bucket.counts()
+    try:
+        began, steady = clocks(), []
+        entrant.start()
+        for share in (SETTLING_SHARE, 0.98) if workload.is_cold and not workload.ranges else ():
+            if entrant.is_reading_at(began.at + share * work.limit_s):
+                steady.append(clocks())
+        delivered = entrant.finish()
+        ended = clocks()
+        fullness = _folder_bytes(site.cache_dir) / site.cache_bytes if is_capped else 0.0
+        entrant.family.wait_until_idle()
+    finally:
+        bucket.set_faults()
+    idle = clocks()
+    if len(steady) == 2 and (fetched := _fetched(workload, *steady)):
+        cpu_each = steady[1].cpu.each(steady[0].cpu, fetched)
+    else:
+        cpu_each = idle.cpu.each(began.cpu, len(delivered.ends_s))
     return Sample(
         delivered=delivered,
-        # A pass that was stopped has paid for what it fetched ahead.
-        cpu_s_each=(family.cpu_s() - cpu_s) / max(len(delivered.waits_s), origin.objects_got),
-        peak_bytes=family.peak_bytes(),
-        fetched_bytes=origin.sent_bytes,
-        bucket_load=bucket_load,
-        own_load=own_load,
+        cpu_s_each=cpu_each,
+        cores=ended.cpu.each(began.cpu, ended.at - began.at),
+        peak_bytes=entrant.family.peak_bytes(),
+        origin=idle.origin,
         cache_fullness=fullness,
     )
+
+
+def _fetched(workload: Workload, before: _Clocks, after: _Clocks) -> float:
+    """How many objects were fetched meanwhile. Some are read much later, or never."""
+    if workload.dataset.is_large:
+        return (after.origin.sent_bytes - before.origin.sent_bytes) / workload.object_bytes
+    return after.origin.objects_got - before.origin.objects_got
 
 
 def write_files(folder: Path, dataset: Dataset) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -18,19 +19,43 @@ def process_cpu_s(pid: int) -> float:
     return time.clock_gettime(~pid << 3 | 2)
 
 
+class Cpu(NamedTuple):
+    """CPU seconds of a contestant's processes, and of the simulated bucket."""
+
+    reader: float
+    # All of its processes, and of those the first.
+    server: float
+    main: float
+    bucket: float
+
+    @property
+    def own(self) -> float:
+        return self.reader + self.server
+
+    def each(self, before: "Cpu", count: float) -> "Cpu":
+        return Cpu(*((end - start) / count for start, end in zip(before, self, strict=True)))
+
+
 class Family:
-    """Some processes, and the descendants that they have now."""
+    """Some processes with their descendants, whenever those start or end."""
 
     def __init__(self, roots: Iterable[int]) -> None:
-        parents = [psutil.Process(pid) for pid in roots]
-        members = parents + [child for p in parents for child in p.children(recursive=True)]
-        self._cpu_s = dict.fromkeys((member.pid for member in members), 0.0)
+        self._roots = [psutil.Process(pid) for pid in roots]
+
+    def _members(self) -> list[psutil.Process]:
+        members = []
+        for root in self._roots:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                members += [root, *root.children(recursive=True)]
+        return members
 
     def cpu_s(self) -> float:
-        for pid in self._cpu_s:
-            with contextlib.suppress(OSError):
-                self._cpu_s[pid] = process_cpu_s(pid)
-        return sum(self._cpu_s.values())
+        total_s = 0.0
+        for member in self._members():
+            with contextlib.suppress(OSError, psutil.NoSuchProcess):
+                ended = member.cpu_times()
+                total_s += process_cpu_s(member.pid) + ended.children_user + ended.children_system
+        return total_s
 
     def wait_until_idle(self) -> None:
         """So that work left over from a pass is charged to it, and not to the next."""
@@ -42,14 +67,14 @@ class Family:
                 return
 
     def reset_peak(self) -> None:
-        for pid in self._cpu_s:
+        for pid in (member.pid for member in self._members()):
             with contextlib.suppress(OSError):
                 Path(f"/proc/{pid}/clear_refs").write_text("5")
 
     def peak_bytes(self) -> int:
         """What they hold now, with shared pages counted once, plus what each has given back."""
         total = 0
-        for pid in self._cpu_s:
+        for pid in (member.pid for member in self._members()):
             with contextlib.suppress(OSError, IndexError):
                 status = Path(f"/proc/{pid}/status").read_text()
                 total += _bytes(Path(f"/proc/{pid}/smaps_rollup").read_text(), "Pss")

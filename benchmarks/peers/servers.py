@@ -2,20 +2,19 @@
 
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
-from benchmarks.peers.costs import Family
+from benchmarks.harness.rig import child_settings
 from benchmarks.peers.readers.messages import BUCKET
 from cacheproxy._demo.processes import daemon_process, sealed_environment
 
-AMPLE_BYTES = 20 * 10**9
+AMPLE_BYTES = 32 * 10**9
 _START_TIMEOUT_S = 30.0
 
 
@@ -35,10 +34,9 @@ class Site(NamedTuple):
         """Dummy credentials, no look-ups or update checks, and none of the user's settings."""
         inherited = sealed_environment(self.endpoint).items()
         theirs = ("RCLONE_", "LIGHTNING_", "LITDATA_", "FSSPEC_", "XDG_")
-        trust = ("SSL_CERT_FILE", "AWS_CA_BUNDLE") if self.tls_pem else ()
         return {
             **{name: value for name, value in inherited if not name.startswith(theirs)},
-            **dict.fromkeys(trust, str(self.tls_pem)),
+            **child_settings(self.tls_pem),
             "HOME": str(self.folder),
             "AWS_ENDPOINT_URL": self.endpoint,
             "LITDATA_DISABLE_VERSION_CHECK": "1",
@@ -49,8 +47,6 @@ class Site(NamedTuple):
 class Server(NamedTuple):
     url: str
     pid: int
-    # Makes it see the objects that were added since it last looked.
-    refresh: Callable[[], None] = lambda: None
 
 
 @contextlib.contextmanager
@@ -61,9 +57,13 @@ def cacheproxy(site: Site, *flags: str) -> Iterator[Server]:
         yield Server(daemon.url, daemon.pid)
 
 
-def trusting_cacheproxy(site: Site) -> contextlib.AbstractContextManager[Server]:
+def trusting_cacheproxy(site: Site, *flags: str) -> contextlib.AbstractContextManager[Server]:
     """Like the other caches, it does not ask the origin again when a new job starts."""
-    return cacheproxy(site, f"--immutable=s3://{BUCKET}/")
+    return cacheproxy(site, f"--immutable=s3://{BUCKET}/", *flags)
+
+
+def with_workers(site: Site) -> contextlib.AbstractContextManager[Server]:
+    return trusting_cacheproxy(site, "--fill-workers=2")
 
 
 @contextlib.contextmanager
@@ -107,12 +107,7 @@ def rclone(site: Site) -> Iterator[Server]:
     if site.tls_pem:
         command.append(f"--ca-cert={site.tls_pem}")
     with _serving(command, site, port) as server:
-
-        def forget_listings() -> None:
-            os.kill(server.pid, signal.SIGHUP)
-            Family([server.pid]).wait_until_idle()
-
-        yield server._replace(refresh=forget_listings)
+        yield server
 
 
 def _free_port() -> int:

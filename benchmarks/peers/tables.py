@@ -2,18 +2,31 @@
 
 from benchmarks.peers.results import Result
 
-_HEADS = (
-    *("", "Reads/s", "Slowest to fastest", "MB/s", "p50 ms", "p99 ms"),
-    *("CPU µs a read", "Peak MB", "Fetched / read"),
-)
+# By the field of ``Summary``.
+_RATES = {"reads_per_s": "Reads/s", "mb_per_s": "MB/s"}
+_COLD = {
+    "first_batch_s": "First batch s",
+    "steady_per_s": "Steady/s",
+    "peak_in_flight": "In flight",
+}
+_ROUNDS = {"slowest_per_s": "Slowest", "fastest_per_s": "Fastest"}
+_COSTS = {
+    "p99_ms": "p99 ms",
+    "cpu_us": "CPU µs",
+    "server_cpu_us": "Of it, server",
+    "bucket_cpu_us": "Bucket µs",
+    "peak_mb": "Peak MB",
+    "fetched_share": "Fetched / read",
+}
 
 
 def table(result: Result) -> str:
-    rows = [_HEADS]
-    for contestant, one in result.summaries().items():
-        spread = f"{number(one.slowest_per_s)} to {number(one.fastest_per_s)}"
-        rest = (one.mb_per_s, one.p50_ms, one.p99_ms, one.cpu_us, one.peak_mb, one.fetched_share)
-        rows.append((contestant.label, number(one.objects_per_s), spread, *map(number, rest)))
+    has_rounds = any(len(outcome.samples) > 1 for outcome in result.outcomes)
+    heads = _RATES | (_ROUNDS if has_rounds else {})
+    heads |= (_COLD if result.workload.is_cold else {}) | _COSTS
+    rows = [("", *heads.values())]
+    for contestant, summary in result.summaries().items():
+        rows.append((contestant.label, *(number(getattr(summary, field)) for field in heads)))
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = [[row[0].ljust(first), *map(str.rjust, row[1:], widths)] for row in rows]
     lines.insert(1, ["-" * first, *(":".rjust(width, "-") for width in widths)])

@@ -24,6 +24,7 @@ from benchmarks.peers.workloads import SHARD_BYTES, SMALL_BYTES, TINY_BYTES
 from cacheproxy._demo.bucket import Synthetic
 from cacheproxy._protocol.urls import parse_url, path_of
 
+PROGRAMS = ("nginx", "rclone", "wrk")
 _SERVERS = {"cacheproxy": servers.cacheproxy, "nginx": servers.nginx, "rclone": servers.rclone}
 _OBJECTS = 100
 _CONNECTIONS = 8

@@ -1,27 +1,29 @@
 """What is read, from what kind of origin, and with what in the cache."""
 
+import base64
 import random
 from typing import Literal, NamedTuple
 
-import google_crc32c
-
-from benchmarks.peers.contestants import RECHECKING, WIDE_NGINX, Contestant
+from benchmarks.harness import like_s3
+from benchmarks.peers.contestants import BARE, RECHECKING, WIDE_NGINX, WORKERS, Contestant
 from benchmarks.peers.readers.messages import LARGE_BYTES, Dataset, Item
 from cacheproxy._demo.bucket import Behaviour, Fault, Synthetic
+from cacheproxy._demo.bucket.contents import Content, Slice
 
 TINY_BYTES = 4000
 SMALL_BYTES = 110_000
 SHARD_BYTES = 256 * 10**6
-ORIGIN = Behaviour(latency_s=0.1)
-# One connection to a real bucket is far slower than loopback, which matters for large objects.
-SHARD_ORIGIN = Behaviour(latency_s=0.1, connection_bytes_per_s=100e6)
+# A shorter pass measures handshakes, and the growth of each contestant's concurrency.
+COLD_S = 20.0
 FAULTS = (
     Fault(kind="slow", op="get", rate=0.01, delay_s=2.0),
     Fault(kind="cut", op="get", rate=0.01),
     Fault(kind=503, op="get", rate=0.02),
 )
-# Read before the rounds, so that connections, workers and listings are in place.
-_PRIMERS = 8
+# One connection to a real bucket is far slower than loopback, which matters for large objects.
+_CONNECTION_BYTES_PER_S = 100e6
+# Read before the rounds, so that workers and listings are in place.
+_PRIMERS = 100
 
 
 class Workload(NamedTuple):
@@ -29,86 +31,111 @@ class Workload(NamedTuple):
     title: str
     # What each round finds in the cache. With "disk" it is all there, but not in the page cache.
     cached: Literal["nothing", "half", "disk", "all"]
+    # For a cold workload, more than anyone reads within the limit.
     count: int
     object_bytes: int
     limit_s: float
+    # The names of those who take part beside cacheproxy, unless others are asked for.
+    rivals: str = ""
     # If not 0, it reads this many ranges of TINY_BYTES instead of the objects.
     ranges: int = 0
     faults: tuple[Fault, ...] = ()
-    has_tls: bool = False
+    latency_s: float = 0.1
 
     @property
     def origin(self) -> Behaviour:
-        return SHARD_ORIGIN if self.object_bytes >= LARGE_BYTES else ORIGIN
+        is_long = self.object_bytes >= 2**20 and not self.ranges
+        return like_s3(self.latency_s, _CONNECTION_BYTES_PER_S if is_long else None)
 
     @property
     def is_cold(self) -> bool:
         return self.cached == "nothing"
 
+    @property
+    def dataset(self) -> Dataset:
+        """The primers come last."""
+        count = self.count + (_PRIMERS if self.object_bytes < LARGE_BYTES else 0)
+        return Dataset(f"{self.name}/", count, self.object_bytes, bool(self.ranges))
+
     def scaled(self, scale: float) -> "Workload":
+        timed = self._replace(limit_s=self.limit_s * scale)
         if self.object_bytes < LARGE_BYTES:
-            return self._replace(count=max(32, round(self.count * scale)))
-        return self._replace(
+            return timed._replace(count=max(64, round(self.count * scale)))
+        if self.ranges and self.is_cold:
+            count = max(1, round(self.count * scale))
+            return timed._replace(count=count, ranges=self.ranges * count // self.count)
+        return timed._replace(
             object_bytes=max(LARGE_BYTES, round(self.object_bytes * scale)),
-            ranges=self.ranges and max(32, round(self.ranges * scale)),
+            ranges=self.ranges and max(64, round(self.ranges * scale)),
         )
 
     def admits(self, contestant: Contestant) -> bool:
+        if self.ranges and not contestant.reads_ranges:
+            return False
         if contestant is RECHECKING:
             return self.cached == "all"
-        if contestant is WIDE_NGINX:
-            return self.is_cold and self.object_bytes < LARGE_BYTES
+        if contestant in (BARE, WIDE_NGINX, WORKERS):
+            return self.is_cold
         if self.cached == "half":
             return contestant.cache == "capped" or contestant.reader == "boto"
         if contestant.cache == "files":
             return not self.is_cold
-        if contestant.cache == "none":
-            return self.cached != "disk"
-        return contestant.reads_ranges or not self.ranges
+        return contestant.cache != "none" or self.cached != "disk"
 
-    def dataset(self, rounds: int) -> Dataset:
-        """A cold workload has other objects for each round. The primers come last."""
-        count = self.count * (rounds if self.is_cold else 1)
-        count += _PRIMERS if self.object_bytes < LARGE_BYTES else 0
-        return Dataset(f"{self.name}/", count, self.object_bytes, bool(self.ranges))
+    def primers(self) -> list[Item]:
+        return [self._item(number) for number in range(self.count, self.dataset.count)]
 
-    def primers(self, dataset: Dataset) -> list[Item]:
-        if dataset.is_large:
-            return []
-        return [self._item(number) for number in range(dataset.count - _PRIMERS, dataset.count)]
+    def whole_objects(self) -> list[Item]:
+        return [self._item(number) for number in range(self.count)]
 
-    def items(self, round_number: int) -> list[Item]:
-        first = round_number * self.count if self.is_cold else 0
-        numbers = range(first, first + self.count)
-        if self.ranges:
-            chance = random.Random(first)
-            starts = chance.sample(range(self.object_bytes - TINY_BYTES), self.ranges)
-            items = [self._item(chance.choice(numbers), at, at + TINY_BYTES) for at in starts]
-        else:
-            items = [self._item(number) for number in numbers]
-        random.Random(f"order {round_number}").shuffle(items)
-        return items
+    def items(self) -> list[Item]:
+        if not self.ranges:
+            return self.whole_objects()
+        chance = random.Random(0)
+        starts = chance.sample(range(self.object_bytes - TINY_BYTES), self.ranges)
+        return [self._item(chance.randrange(self.count), at, at + TINY_BYTES) for at in starts]
 
     def _item(self, number: int, start: int = 0, end: int | None = None) -> Item:
-        content, crc = Synthetic(self.object_bytes, seed=number), 0
-        end = self.object_bytes if end is None else end
-        for at in range(start, end, 2**20):
-            crc = google_crc32c.extend(crc, content.read(at, min(end, at + 2**20)))
-        return Item(number, start, end, crc)
+        content: Content = Synthetic(self.object_bytes, seed=number)
+        if end is not None:
+            content = Slice(content, start, end)
+        crc = int.from_bytes(base64.b64decode(content.checksum("crc32c")))
+        return Item(number, start, start + content.size, crc)
 
 
+def shuffled(items: list[Item], round_number: int) -> list[Item]:
+    return random.Random(round_number).sample(items, len(items))
+
+
+_CACHES = "local nginx s3fs litdata"
+_COLD = "bare nginx-256 litdata"
 # Those that read the disk come first, before the others leave it gigabytes to write back.
 WORKLOADS = (
-    Workload("page-cache", "Cold page cache, 110 KB", "disk", 2000, SMALL_BYTES, 1.5),
-    Workload("warm", "Warm epoch, 110 KB", "all", 3000, SMALL_BYTES, 1.0),
-    Workload("warm-4k", "Warm epoch, 4 KB", "all", 3000, TINY_BYTES, 1.0),
-    Workload("cold", "Cold epoch, 110 KB", "nothing", 8000, SMALL_BYTES, 5.0),
-    Workload("cold-4k", "Cold epoch, 4 KB", "nothing", 6000, TINY_BYTES, 3.0),
-    Workload("faulty", "Faulty origin, 110 KB", "nothing", 5000, SMALL_BYTES, 4.0, faults=FAULTS),
-    Workload("shards-warm", "Warm shards, 256 MB", "all", 1, SHARD_BYTES, 1.0),
-    Workload("shards", "Cold shards, 256 MB", "nothing", 1, SHARD_BYTES, 1.0),
-    Workload("ranges-warm", "Warm ranges of 4 KB", "all", 1, SHARD_BYTES, 1.0, ranges=500),
-    Workload("ranges", "Cold ranges of 4 KB", "nothing", 1, SHARD_BYTES, 1.5, ranges=500),
-    Workload("half", "Half-size cache, 110 KB", "half", 800, SMALL_BYTES, 10.0),
-    Workload("tls", "Cold epoch, TLS, 110 KB", "nothing", 5000, SMALL_BYTES, 4.0, has_tls=True),
+    Workload("page-cache", "Cold page cache, 110 KB", "disk", 6000, SMALL_BYTES, 2, _CACHES),
+    Workload("warm", "Warm epoch, 110 KB", "all", 6000, SMALL_BYTES, 1, _CACHES),
+    Workload("warm-4k", "Warm epoch, 4 KB", "all", 6000, TINY_BYTES, 1, _CACHES),
+    Workload("shards-warm", "Warm shards, 256 MB", "all", 3, SHARD_BYTES, 1, _CACHES),
+    Workload("ranges-warm", "Warm ranges of 4 KB", "all", 1, SHARD_BYTES, 1, "local s3fs", 10_000),
+    Workload("half", "Half-size cache, 110 KB", "half", 800, SMALL_BYTES, 10, "nginx"),
+    Workload(
+        *("cold", "Cold epoch, 110 KB", "nothing", 130_000, SMALL_BYTES, COLD_S),
+        rivals=f"cacheproxy-workers {_COLD} s3fs s3torchconnector",
+    ),
+    Workload("cold-4k", "Cold epoch, 4 KB", "nothing", 240_000, TINY_BYTES, COLD_S, _COLD),
+    Workload(
+        *("faulty", "Faulty origin, 110 KB", "nothing", 110_000, SMALL_BYTES, COLD_S, _COLD),
+        faults=FAULTS,
+    ),
+    Workload(
+        *("shards", "Cold shards, 256 MB", "nothing", 120, SHARD_BYTES, COLD_S),
+        rivals="bare nginx-256 rclone boto3 s3torchconnector",
+    ),
+    Workload(
+        *("ranges", "Cold scattered ranges of 4 KB", "nothing", 600, SHARD_BYTES, COLD_S),
+        rivals="bare s3torchconnector",
+        ranges=180_000,
+    ),
+    # So far away that two cores can keep as many requests in flight as a large node would.
+    Workload("far", "110 KB behind 3 s", "nothing", 130_000, SMALL_BYTES, 40, latency_s=3),
+    Workload("far-shards", "Shards behind 3 s", "nothing", 120, SHARD_BYTES, 40, latency_s=3),
 )

@@ -12,20 +12,24 @@ class Reader(BaseReader):
         super().__init__(setup)
         self._client = Client(setup.address, direct=setup.direct)
 
+    def prepare(self, work: Pass) -> None:
+        url = self.dataset.url
+        if self.dataset.is_read_in_ranges:
+            self._entries = [(url(item.number), item.start, item.end) for item in work.items]
+        else:
+            self._entries = [url(item.number) for item in work.items]
+
     def read(self, work: Pass) -> Bodies:
-        urls = [self.dataset.url(item.number) for item in work.items]
-        if not self.dataset.is_large:
-            with self._client.stream(urls) as stream:
+        if self.dataset.is_streamed:
+            with self._client.prefetch(self._entries, paced=True) as self._job:
+                yield from super().read(work)
+        elif self.dataset.is_read_in_ranges and work.is_hot:
+            for entry in self._entries:
+                yield (self._client.read(*entry),)
+        else:
+            with self._client.stream(self._entries) as stream:
                 for _, body in stream:
                     yield (body,)
-            return
-        entries = [(url, item.start, item.end) for url, item in zip(urls, work.items, strict=True)]
-        with self._client.prefetch(entries, paced=True) as self._job:
-            yield from super().read(work)
-
-    def fetch(self, item: Item) -> bytes:
-        url = self.dataset.url(item.number)
-        return self._client.read(url, item.start, item.end, job=self._job)
 
     def pieces(self, item: Item) -> Iterable[bytes]:
         return pieces_of(self._client.open(self.dataset.url(item.number), job=self._job))

@@ -12,14 +12,19 @@ class Reader(BaseReader):
     def open(self, dataset: Dataset) -> None:
         super().open(dataset)
         ranged = S3ReaderConstructor.range_based(buffer_size=0)
-        self._objects = S3MapDataset.from_prefix(
-            f"s3://{BUCKET}/{dataset.prefix}",
-            region="us-east-1",
-            endpoint=self.setup.address,
-            s3client_config=S3ClientConfig(force_path_style=True),
-            reader_constructor=ranged if dataset.is_read_in_ranges else None,
-        )
-        # The listing gives it the sizes, which spares each range a HEAD.
+        settings = {
+            "region": "us-east-1",
+            "endpoint": self.setup.address,
+            # Its connections follow this target, and the default's would leave threads waiting.
+            "s3client_config": S3ClientConfig(throughput_target_gbps=100, force_path_style=True),
+            "reader_constructor": ranged if dataset.is_read_in_ranges else None,
+        }
+        if dataset.is_large:
+            # The listing gives it the sizes, which spares each range a HEAD.
+            self._objects = S3MapDataset.from_prefix(f"s3://{BUCKET}/{dataset.prefix}", **settings)
+        else:
+            urls = [dataset.url(number) for number in range(dataset.count)]
+            self._objects = S3MapDataset.from_objects(urls, **settings)
         if len(self._objects) != dataset.count:
             raise RuntimeError(f"it lists {len(self._objects)} of {dataset.count} objects")
 

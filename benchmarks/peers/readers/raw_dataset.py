@@ -5,14 +5,10 @@ from typing import Any
 
 from litdata import StreamingRawDataset
 from litdata.raw.indexer import BaseIndexer, FileMetadata
-from litdata.streaming import downloader
 
 from benchmarks.peers.readers.base import READ_TIMEOUT_S, BaseReader, Bodies, pieces_of
 from benchmarks.peers.readers.loader import Loader
 from benchmarks.peers.readers.messages import BUCKET, LARGE_BYTES, Dataset, Item, Pass
-
-# It has no setting for an endpoint without TLS.
-downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
 
 
 class _KnownFiles(BaseIndexer):
