@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from aiohttp import StreamReader
 
 from cacheproxy import Client
 from cacheproxy._daemon.fill import fetcher, pipeline
 from cacheproxy._daemon.fill.finder import Finder
+from cacheproxy._daemon.origin.answer import Answer
 from cacheproxy._daemon.origin.transfer import Transfer
 from tests.faults.readers import attempt, is_retryable, outcome, post, put_many, read, wrong_among
 from tests.support.daemons import eventually
@@ -98,17 +98,19 @@ def test_any_other_lack_of_memory_is_a_retryable_503(bucket, daemon, monkeypatch
     assert read(daemon, url) == body
 
 
-@pytest.mark.parametrize("shortage", [MemoryError, RuntimeError("Connection closed.")])
-def test_a_body_that_lack_of_memory_breaks_off_is_resumed(bucket, daemon, monkeypatch, shortage):
-    calls, readany = itertools.count(), StreamReader.readany
+@pytest.mark.parametrize(
+    "step", [(Answer, "read"), (Answer, "feed"), (Answer, "on_body")], ids=lambda step: step[1]
+)
+def test_a_body_that_lack_of_memory_breaks_off_is_resumed(bucket, daemon, monkeypatch, step):
+    calls, usual = itertools.count(), getattr(*step)
 
-    async def fail_each_third(reader):
+    def fail_each_third(*arguments):
         if next(calls) % 3 == 2:
-            raise shortage
-        return await readany(reader)
+            raise MemoryError
+        return usual(*arguments)
 
     bodies = put_many(bucket, 1, 3 * MIB)
-    monkeypatch.setattr(StreamReader, "readany", fail_each_third)
+    monkeypatch.setattr(*step, fail_each_third)
     assert not wrong_among(daemon, bodies)
     assert bucket.count("get") > 1
 

@@ -3,17 +3,21 @@
 Samples seed the fuzzer, and CI runs them all. Add each input that the fuzzer finds.
 """
 
+import asyncio
 import gzip
 import json
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.origin.answer import Answer
+from cacheproxy._daemon.origin.sweep import Sweep
 from cacheproxy._daemon.server.conditions import Conditions
 from cacheproxy._daemon.server.native.documents import Document, check_entries
 from cacheproxy._daemon.server.native.manifests import Post
@@ -158,6 +162,44 @@ def aws_chunks(data: bytes) -> None:
             return b"".join(map(decoder.feed, pieces)), decoder.finish()
 
     assert decode(_slices(data)) == decode([data[1:]])
+
+
+@target(
+    b"\x06HTTP/1.1 200 OK\r\nETag: a\r\nContent-Length: 5\r\n\r\nhello",
+    b"\x00HTTP/1.1 206 X\r\nTransfer-Encoding: chunked\r\n\r\n2;a\r\nhi\r\n0\r\nT: t\r\n\r\n",
+    b"\x10HTTP/1.1 103 X\r\nLink: a\r\n\r\nHTTP/1.0 200\nA: b\n c\n\nto the end",
+    b"\x02HTTP/1.1 304 X\r\nContent-Length: 2\r\n\r\nHTTP/1.1 101 X\r\nUpgrade: a\r\n\r\n",
+)
+def origin_answers(data: bytes) -> None:
+    """How an answer is sliced changes nothing, and a body that ends well has its stated length."""
+
+    async def parse(method, pieces):
+        source = SimpleNamespace(resume_reading=list, abort=list)
+        answer, body = Answer(method, "http://origin", source, Sweep()), b""
+        for piece in pieces:
+            if not answer.has_ended:
+                answer.feed(piece)
+        if not answer.has_ended:
+            answer.feed_end(None)
+        try:
+            await answer.begun()
+            while piece := await answer.read():
+                body += piece
+        except OSError:
+            assert not answer.leaves_it_clean
+            return None
+        assert answer.status >= 200
+        if method == "HEAD" or answer.status in (204, 304):
+            assert not body
+        else:
+            assert answer.content_length in (None, len(body))
+        return answer.status, list(answer.headers.items()), body
+
+    async def compare():
+        for method in ("GET", "HEAD"):
+            assert await parse(method, _slices(data)) == await parse(method, [data[1:]])
+
+    asyncio.run(compare())
 
 
 _FILE = StoredFile(0x1200, "s3://data/k", 9)

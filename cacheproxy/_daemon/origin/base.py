@@ -24,7 +24,7 @@ class Download(Protocol):
 
     @property
     def is_at_hand(self) -> bool:
-        """Whether all of the body has arrived, so that ``read`` does not wait."""
+        """Whether enough of the body has arrived that ``read`` does not wait."""
 
     async def read(self) -> bytes:
         """The next bytes, or none at the end. A cut body raises ``OriginUnavailableError``."""

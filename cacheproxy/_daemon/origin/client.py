@@ -15,7 +15,8 @@ from cacheproxy._daemon.counters import OriginCounters
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.base import Origin
 from cacheproxy._daemon.origin.hedges import Race
-from cacheproxy._daemon.origin.pool import KEEP_ALIVE_S
+from cacheproxy._daemon.origin.sweep import Sweep
+from cacheproxy._daemon.origin.transport import KEEP_ALIVE_S
 from cacheproxy._daemon.policy.ramp import Ramp
 from cacheproxy._daemon.policy.timing import Concurrency, Hedging, backoff_s
 from cacheproxy._daemon.settings import ServiceSettings
@@ -33,8 +34,7 @@ Call = Callable[[Origin], Awaitable[T]]
 
 # For a bucket that has never answered, or is known to be down. Others get the whole deadline.
 _MOST_FAILURES = 8
-# The loop's timers can ring a moment early.
-_TIMER_SLACK_S = 0.005
+_CLOSE = methodcaller("close")
 
 
 @dataclass(slots=True)
@@ -64,6 +64,7 @@ class OriginClient:
     _on_new_limit: Callable[[], None]
 
     def __post_init__(self) -> None:
+        self.sweep = Sweep()
         self.ramp = Ramp(KEEP_ALIVE_S)
         # By operation: get, stat, list.
         self.hedging: defaultdict[str, Hedging] = defaultdict(Hedging)
@@ -83,14 +84,17 @@ class OriginClient:
         The answer to a ``get`` is open, and the caller closes it.
         """
         failures = self.no_failures() if after is None else Failures(after.give_up_at, after.cause)
-        discard = methodcaller("close") if op == "get" else None
+        discard = _CLOSE if op == "get" else None
         hedging, attempt = self.hedging[op], partial(self._attempt, url, op, call)
         hedging.note_request()
         while True:
             left_s = failures.give_up_at - time.monotonic()
-            race: Race[T] = Race(attempt, discard, hedging, self.counters, self._tasks)
+            patience_s = min(self.settings.first_byte_timeout_s, left_s)
+            race: Race[T] = Race(
+                attempt, discard, patience_s, hedging, self.counters, self._tasks, self.sweep
+            )
             try:
-                return await race.run(min(self.settings.first_byte_timeout_s, left_s))
+                return await race.run()
             except OriginUnavailableError as error:
                 failure = error
             except CacheProxyError:
@@ -113,7 +117,7 @@ class OriginClient:
         failures.count += 1
         left_s = failures.give_up_at - time.monotonic()
         # An attempt that the deadline cut short would only hide the cause.
-        is_cut_short = left_s <= _TIMER_SLACK_S and isinstance(error, OriginTimeoutError)
+        is_cut_short = left_s <= 0 and isinstance(error, OriginTimeoutError)
         if failures.cause is None or not is_cut_short:
             failures.cause = error
         # A lone failure is most often a kept connection that the origin had closed.

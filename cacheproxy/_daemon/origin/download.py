@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.origin.answer import Response
 from cacheproxy._daemon.origin.base import Download, Origin
-from cacheproxy._daemon.origin.pool import NETWORK_ERRORS
 from cacheproxy._daemon.origin.refusals import Refusal, changed, past_the_end
-from cacheproxy._daemon.origin.response import Response
 from cacheproxy._protocol.errors import CacheProxyError, IntegrityError, OriginUnavailableError
 from cacheproxy._protocol.urls import ObjectUrl, shown
 
@@ -93,13 +92,13 @@ class _Body:
 
     @property
     def is_at_hand(self) -> bool:
-        return self._response.content.is_eof()
+        return self._response.is_at_hand
 
     async def read(self) -> bytes:
         while self._remaining > 0:
             try:
-                piece = await self._response.content.readany()
-            except NETWORK_ERRORS:
+                piece = await self._response.read()
+            except OSError:
                 piece = b""
             if not piece:
                 raise OriginUnavailableError(
@@ -118,7 +117,6 @@ class _Body:
         return b""
 
     def close(self) -> None:
-        # At the body's end aiohttp has put the connection back already, and this leaves it alone.
         self._response.close()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from cacheproxy._daemon.origin.response import Response
+from cacheproxy._daemon.origin.answer import Response
 from cacheproxy._protocol.errors import (
     AccessDeniedError,
     BucketNotFoundError,

@@ -1,6 +1,5 @@
 """A stretch of one version, resumed where it stopped if the body is cut or falls silent."""
 
-import asyncio
 import time
 from typing import Self
 
@@ -9,6 +8,7 @@ from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.base import Download
 from cacheproxy._daemon.origin.client import Failures, OriginClient
 from cacheproxy._daemon.origin.refusals import changed
+from cacheproxy._daemon.origin.sweep import Timeout
 from cacheproxy._protocol.errors import (
     OriginTimeoutError,
     OriginUnavailableError,
@@ -60,13 +60,16 @@ class Transfer:
         self._download.close()
 
     async def _next(self) -> bytes:
-        failures = self.client.no_failures()
+        failures = None
         while True:
             try:
-                is_at_hand = self._download.is_at_hand
-                piece = await (self._download.read() if is_at_hand else self._progress(failures))
-            # aiohttp raises the last after its connection has died for lack of memory.
-            except (OriginUnavailableError, MemoryError, RuntimeError) as cause:
+                if self._download.is_at_hand:
+                    piece = await self._download.read()
+                else:
+                    failures = failures or self.client.no_failures()
+                    piece = await self._progress(failures)
+            except (OriginUnavailableError, MemoryError) as cause:
+                failures = failures or self.client.no_failures()
                 error = cause if isinstance(cause, OriginUnavailableError) else self._lost()
                 self.client.counters.errors[error.code] += 1
                 self._download.close()
@@ -86,7 +89,7 @@ class Transfer:
         while silent_s < patience_s:
             step_s = min(self._silence_s, patience_s - silent_s)
             try:
-                async with asyncio.timeout(step_s):
+                with Timeout(self.client.sweep, time.monotonic() + step_s):
                     return await self._download.read()
             except TimeoutError:
                 silent_s += step_s

@@ -1,5 +1,8 @@
+import ssl
+
 import pytest
 
+from benchmarks.harness.certificate import write_loopback_pem
 from cacheproxy._daemon.model import ListQuery
 from cacheproxy._daemon.origin.registry import open_origin
 from cacheproxy._daemon.settings import OriginSettings
@@ -54,6 +57,15 @@ async def connect():
     yield open_one
     for origin in origins:
         await origin.close()
+
+
+@pytest.fixture
+def certified(tmp_path):
+    """A server's TLS context, and the file of its self-signed certificate."""
+    path = write_loopback_pem(tmp_path / "server.pem")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(path)
+    return context, path
 
 
 @pytest.fixture(params=["s3", "gs"])

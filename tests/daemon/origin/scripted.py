@@ -81,6 +81,9 @@ class Scripted:
             handler.cancel()
         await asyncio.gather(*self._handlers)
 
+    async def all_closed(self):
+        await asyncio.wait(self._handlers)
+
     async def _serve(self, reader, writer):
         self.connections += 1
         self._handlers.add(asyncio.current_task())

@@ -2,20 +2,14 @@
 
 import asyncio
 import base64
-import datetime
-import ipaddress
 import os
-import ssl
 
 import aiohttp
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from cacheproxy._daemon.origin import client, pool
 from cacheproxy._daemon.origin.base import WriteOptions
-from cacheproxy._daemon.origin.response import head_of_get
+from cacheproxy._daemon.origin.transport import head_of
 from cacheproxy._protocol.errors import OriginRefusedError, OriginUnavailableError
 from cacheproxy._protocol.urls import ObjectUrl
 from tests.daemon.origin.scripted import CONTINUE, ThenClose, answer, fetch, object_answer, s3_error
@@ -25,23 +19,6 @@ from tests.daemon.origin.test_s3_writes import streamed
 @pytest.fixture
 def closed_port():
     return f"http://{os.environ['GCE_METADATA_HOST']}"
-
-
-@pytest.fixture
-def certified(tmp_path):
-    """A server's TLS context, and the file of its self-signed certificate."""
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "test")])
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
-    hosts = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    certificate = builder.add_extension(hosts, critical=False).sign(key, hashes.SHA256())
-    pem, path = serialization.Encoding.PEM, tmp_path / "server.pem"
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    path.write_bytes(certificate.public_bytes(pem) + secret)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(path)
-    return context, path
 
 
 async def test_one_connection_serves_reads_and_refusals_in_turn(store, serve, connect):
@@ -62,9 +39,9 @@ async def test_a_hint_before_the_answer_is_passed_over(store, serve, connect):
 
 @pytest.mark.parametrize("value", ["a\r\nx-more: b", "a\nb", "a\0", "é"])
 def test_only_plain_text_is_sent_without_the_sessions_checks(value):
-    assert head_of_get("/k", "h", {"a": "b"}) == b"GET /k HTTP/1.1\r\nhost: h\r\na: b\r\n\r\n"
-    assert head_of_get("/k", "h", {"if-match": value}) is None
-    assert head_of_get(f"/{value}", "h", {}) is None
+    assert head_of("GET", "/k", "h", {"a": "b"}) == b"GET /k HTTP/1.1\r\nhost: h\r\na: b\r\n\r\n"
+    assert head_of("GET", "/k", "h", {"if-match": value}) is None
+    assert head_of("GET", f"/{value}", "h", {}) is None
 
 
 async def test_the_pool_has_no_cap(store, serve, connect):
@@ -99,16 +76,10 @@ async def test_a_dropped_connection_is_not_retried_in_silence(store, serve, conn
     assert len(server.requests) == 2
 
 
-async def test_the_undocumented_parts_of_aiohttp_still_make_a_get(
-    store, serve, connect, monkeypatch
-):
-    """If this fails after an upgrade of aiohttp, mend ``origin/response.py``."""
+async def test_a_direct_read_needs_no_session(serve, connect, monkeypatch):
     monkeypatch.delattr(aiohttp.ClientSession, "request")
-    body = bytes(range(256)) * 4000
-    server = await serve(object_answer(body, headers={"Content-Encoding": "gzip"}))
-    origin = connect(store, server.url)
-    assert [await fetch(origin), await fetch(origin)] == [body, body]
-    assert server.connections == 1
+    origin = connect("s3", (await serve(object_answer())).url)
+    assert (await fetch(origin), (await origin.stat("data", "key")).size) == (b"hello", 5)
 
 
 async def test_a_cancelled_request_leaves_no_answer_for_the_next(store, bucket, connect):
@@ -216,7 +187,7 @@ async def uploading(store, serve, connect):
     """A server that has a kept connection, and a call that streams a body to it."""
     server = await serve(object_answer('{"generation": "1"}'))
     origin = connect(store, server.url)
-    await fetch(origin)
+    await origin.writer.put(URLS[store], b"first", WriteOptions(), None)
     server.requests.clear()
     return server, lambda: origin.writer.put(
         URLS[store], streamed(b"weights"), WriteOptions(), None
@@ -237,7 +208,7 @@ async def test_a_streamed_body_outlasts_a_first_try_that_never_took_it(
 
 
 async def test_a_server_that_never_invites_the_body_gets_it_all_the_same(uploading, monkeypatch):
-    """If this hangs after an upgrade of aiohttp, mend ``origin/response.py``."""
+    """If this hangs after an upgrade of aiohttp, mend ``_Uninvited`` in ``origin/pool.py``."""
     monkeypatch.setattr(pool, "_INVITATION_WAIT_S", 0.01)
     server, upload = uploading
     server.before_body = lambda request: b""
@@ -268,7 +239,7 @@ async def test_an_idle_connection_is_given_up_before_s3_drops_it(serve, connect,
     server = await serve(object_answer())
     origin = connect("s3", server.url)
     for now, connections in ((0, 1), (3, 1), (7.9, 2)):
-        monkeypatch.setattr("aiohttp.connector.monotonic", lambda now=now: now)
+        monkeypatch.setattr("cacheproxy._daemon.origin.transport.monotonic", lambda now=now: now)
         await fetch(origin)
         assert server.connections == connections
 

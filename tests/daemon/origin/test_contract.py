@@ -309,9 +309,9 @@ async def test_a_checksum_of_parts_is_not_taken_for_the_objects(minio, connect):
 async def test_the_signed_layer_carries_a_body_and_a_query(minio, connect):
     origin, url = connect("s3", minio.endpoint), ObjectUrl("s3", minio.new_bucket(), "a b")
     headers = {"x-amz-meta-note": "two  spaces"}
-    (await origin.requests.send("PUT", url, headers, body=b"written")).release()
+    (await origin.requests.send("PUT", url, headers, body=b"written")).close()
     query = {"response-content-type": "text/x; a=b+c", "partNumber": "1"}
     response = await origin.requests.send("GET", url, {}, query)
 
-    assert await response.content.read() == b"written"
+    assert await body_of(response) == b"written"
     assert response.headers["Content-Type"] == "text/x; a=b+c"

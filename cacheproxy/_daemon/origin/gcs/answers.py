@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from cacheproxy._daemon.model import ListedObject, ListPage, ObjectInfo
+from cacheproxy._daemon.origin.answer import Response
 from cacheproxy._daemon.origin.metadata import (
     quoted_etag,
     seconds_from_http_date,
@@ -13,7 +14,6 @@ from cacheproxy._daemon.origin.metadata import (
     shared_headers,
 )
 from cacheproxy._daemon.origin.refusals import Refusal, size_in_refusal, unintelligible
-from cacheproxy._daemon.origin.response import Response
 from cacheproxy._protocol.errors import OriginRefusedError, OriginUnavailableError
 from cacheproxy._protocol.urls import ObjectUrl, shown
 

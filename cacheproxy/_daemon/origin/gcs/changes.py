@@ -7,11 +7,11 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
+from cacheproxy._daemon.origin.answer import Response
 from cacheproxy._daemon.origin.gcs.answers import Document, checked_document, parse_document
 from cacheproxy._daemon.origin.gcs.requests import JSON, GcsRequests, bucket_path
 from cacheproxy._daemon.origin.gcs.requests import Terms as Terms
 from cacheproxy._daemon.origin.refusals import unintelligible
-from cacheproxy._daemon.origin.response import Response
 from cacheproxy._daemon.origin.streams import BodyStream, RequestBody
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.urls import ObjectUrl

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
+from cacheproxy._daemon.origin.answer import Response
 from cacheproxy._daemon.origin.endpoints import Endpoint, endpoint_at, locate
 from cacheproxy._daemon.origin.gcs.answers import parse_refusal
 from cacheproxy._daemon.origin.gcs.credentials import find_token, named_file
@@ -20,7 +21,6 @@ from cacheproxy._daemon.origin.refusals import (
     no_such_upload,
     unintelligible,
 )
-from cacheproxy._daemon.origin.response import Response
 from cacheproxy._daemon.origin.streams import RequestBody
 from cacheproxy._daemon.settings import OriginSettings
 from cacheproxy._protocol.errors import AccessDeniedError, CacheProxyError, CredentialsError

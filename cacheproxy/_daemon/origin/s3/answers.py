@@ -7,6 +7,7 @@ from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
 from cacheproxy._daemon.model import ListedObject, ListPage, ObjectInfo
+from cacheproxy._daemon.origin.answer import Response
 from cacheproxy._daemon.origin.metadata import (
     quoted_etag,
     seconds_from_http_date,
@@ -14,7 +15,6 @@ from cacheproxy._daemon.origin.metadata import (
     shared_headers,
 )
 from cacheproxy._daemon.origin.refusals import Refusal, size_in_refusal, unintelligible
-from cacheproxy._daemon.origin.response import Response
 from cacheproxy._protocol.errors import OriginUnavailableError
 from cacheproxy._protocol.urls import ObjectUrl, shown
 

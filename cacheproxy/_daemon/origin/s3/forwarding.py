@@ -5,11 +5,10 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
+from cacheproxy._daemon.origin.answer import Response
 from cacheproxy._daemon.origin.metadata import quoted_etag
 from cacheproxy._daemon.origin.pages import MAX_PAGE_BYTES
-from cacheproxy._daemon.origin.pool import NETWORK_ERRORS
 from cacheproxy._daemon.origin.refusals import unintelligible
-from cacheproxy._daemon.origin.response import Response
 from cacheproxy._daemon.origin.s3.answers import PREAMBLE, parse_document, passed_headers
 from cacheproxy._protocol.errors import OriginUnavailableError
 from cacheproxy._protocol.urls import ObjectUrl, shown
@@ -47,8 +46,8 @@ class PassedAnswer:
     async def read(self) -> bytes:
         """The next bytes, or none at the end."""
         try:
-            return await self._response.content.readany()
-        except NETWORK_ERRORS:
+            return await self._response.read()
+        except OSError:
             raise OriginUnavailableError(
                 f"the origin broke off its answer about {shown(str(self._url))}: try again"
             ) from None

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import quote
 
+from cacheproxy._daemon.origin.answer import Response
 from cacheproxy._daemon.origin.endpoints import Endpoint
 from cacheproxy._daemon.origin.lookup import Lookup
 from cacheproxy._daemon.origin.pages import MAX_PAGE_BYTES
@@ -20,7 +21,6 @@ from cacheproxy._daemon.origin.refusals import (
     explain_write,
     no_such_bucket,
 )
-from cacheproxy._daemon.origin.response import Response
 from cacheproxy._daemon.origin.s3 import sdk, sigv4
 from cacheproxy._daemon.origin.s3.answers import (
     PREAMBLE,

@@ -14,10 +14,12 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
+from multidict import CIMultiDict
+
+from cacheproxy._daemon.origin.answer import Response
 from cacheproxy._daemon.origin.endpoints import Endpoint
 from cacheproxy._daemon.origin.lookup import Found
 from cacheproxy._daemon.origin.refusals import Refusal, unintelligible
-from cacheproxy._daemon.origin.response import Response
 from cacheproxy._daemon.origin.s3.answers import with_late_status
 from cacheproxy._protocol.errors import OriginRefusedError
 from cacheproxy._protocol.urls import ObjectUrl, shown
@@ -102,7 +104,7 @@ async def _before_send(request: Any, **_: object) -> Any:
     body = asyncio.StreamReader()
     body.feed_data(text)
     body.feed_eof()
-    return AioAWSResponse(request.url, response.status, response.headers.copy(), body)
+    return AioAWSResponse(request.url, response.status, CIMultiDict(response.headers), body)
 
 
 @cache
