@@ -206,7 +206,8 @@ def test_a_reader_does_not_queue_behind_prefetches_that_hang(bucket, start_daemo
         post(daemon, bodies, warm=True)
         gate.wait(8)
         assert read(daemon, bucket.url("urgent")) == BODY
-        assert bucket.count() == 9
+        # By now the first may have a hedge.
+        assert len({call.key for call in bucket.log}) == 9
 
 
 @pytest.mark.parametrize("status", [400, 401, 403, 404, 409])
