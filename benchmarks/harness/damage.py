@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from cacheproxy._protocol.blockfile import HEADER_BYTES
-
 
 def block_files(cache_dir: Path) -> list[Path]:
     """From the oldest to the newest."""
@@ -23,8 +21,8 @@ DAMAGES = {
     "torn": lambda data: data[: len(data) // 2],
     "one byte short": lambda data: data[:-1],
     "zeroed": lambda data: bytes(len(data)),
-    "zeroed after the header": lambda data: data[:HEADER_BYTES].ljust(len(data), b"\0"),
-    "a bit of the header": lambda data: flip(data, min(9, len(data) - 1)),
+    "zeroed after its start": lambda data: data[:32].ljust(len(data), b"\0"),
+    "an early bit": lambda data: flip(data, min(9, len(data) - 1)),
     "the last bit": lambda data: flip(data, len(data) - 1),
 }
 

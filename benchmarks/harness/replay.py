@@ -4,9 +4,10 @@ import heapq
 import random
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Sequence
+from itertools import count
 from math import inf
 
-from cacheproxy._daemon.blocks import Block, CachedObject
+from cacheproxy._daemon.blocks import Block
 from cacheproxy._daemon.policy import window
 from cacheproxy._daemon.policy.eviction import FILE_WEIGHT_BYTES, EvictionPolicy, Priority
 from cacheproxy._daemon.policy.plan import Job, Plan
@@ -36,7 +37,9 @@ class Replay:
     """A cache whose fetches take no time."""
 
     def __init__(self, capacity: int) -> None:
-        self.eviction = EvictionPolicy()
+        self._blocks: dict[int, Block] = {}
+        self._slots = count(1)
+        self.eviction = EvictionPolicy(self._blocks.__getitem__, 0.0, planned=True)
         self.cached: dict[str, Block] = {}
         self.fetches = 0
         self.misses = 0
@@ -92,23 +95,23 @@ class Replay:
 
     def _claim(self, url: str, job: Job, position: int) -> None:
         if url in self.cached:
-            self.eviction.claim([(position, url, self.cached[url].owner)], job, self.now)
+            self.eviction.claim([(position, self.cached[url])], job, self.now)
 
     def _make_room(self, need: Priority) -> bool:
         if len(self.cached) < self._capacity:
             return True
         victim = self.eviction.victim(need, self._capacity_bytes, self.now)
         if victim is not None:
+            if self.eviction.is_due(victim):
+                self.eviction.note_loss(victim, for_room=True)
             self.eviction.remove(victim)
-            victim.owner.remove(victim)
-            del self.cached[victim.owner.url]
+            del self.cached[victim.url], self._blocks[victim.slot]
         return victim is not None
 
     def _add(self, url: str, job: Job | None, *, prefetched: bool) -> None:
-        cached = CachedObject(url, OBJECT_BYTES, b"", (), self.now, inf)
-        block = self.cached[url] = Block(cached, 0, 0, OBJECT_BYTES, prefetched=prefetched)
-        cached.add(block)
-        self.eviction.add(block, self.now, job)
+        slot = next(self._slots)
+        block = self.cached[url] = self._blocks[slot] = Block(slot, url, OBJECT_BYTES, 0, slot)
+        self.eviction.add(block, self.now, job, prefetched=prefetched)
 
 
 def planned_fetches(epochs: Epochs, capacity: int, *, whole_run: bool) -> int:

@@ -12,7 +12,7 @@ import os
 from typing import Any, Self
 from urllib.parse import unquote_to_bytes
 
-from cacheproxy._protocol.blockfile import HEADER_BYTES, identity, relative_path
+from cacheproxy._protocol.blockfile import relative_path, seal_ns
 
 _FROM_MEMORY: int = getattr(os, "RWF_NOWAIT", 0)
 _NO_ACCESS_TIME: int = getattr(os, "O_NOATIME", 0)
@@ -30,7 +30,6 @@ class BlockReader:
         self._read_flags = _FROM_MEMORY
         # A file was within reach, and only not in memory.
         self.has_met_the_disk = False
-        self._header = bytearray(HEADER_BYTES)
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Self:
@@ -38,26 +37,20 @@ class BlockReader:
         path = unquote_to_bytes(fields["folder"].removeprefix("file://"))
         return cls(os.fsdecode(path), fields["owner"])
 
-    def read(self, url: str, file_id: int, length: int, modified_ns: int) -> bytes | None:
+    def read(self, file_id: int, length: int) -> bytes | None:
         """The object, or None if its file is gone, foreign, changed or not in memory."""
         # Unlike a bytearray, this gives its memory away as bytes without a copy.
         body = io.BytesIO(bytes(length))
-        is_read = self.read_part(body.getbuffer(), 0, url, file_id, length, modified_ns)
+        is_read = self.read_part(body.getbuffer(), 0, file_id, length)
         return body.getvalue() if is_read else None
 
-    def read_part(
-        self, view: memoryview, offset: int, url: str, file_id: int, length: int, modified_ns: int
-    ) -> bool:
+    def read_part(self, view: memoryview, offset: int, file_id: int, length: int) -> bool:
         """Fill ``view`` from ``offset`` in a block. After False, its content is undefined."""
-        header, flags = self._header, self._read_flags
+        flags = self._read_flags
         try:
             fd = os.open(self.folder + relative_path(file_id), self._open_flags)
             try:
-                if offset:
-                    count = os.preadv(fd, (header,), 0, flags)
-                    count += os.preadv(fd, (view,), HEADER_BYTES + offset, flags)
-                else:
-                    count = os.preadv(fd, (header, view), 0, flags)
+                count = os.preadv(fd, (view,), offset, flags)
                 # After the read: a writer stamps the file before it changes a byte.
                 status = os.fstat(fd)
             finally:
@@ -69,14 +62,13 @@ class BlockReader:
             if flags and getattr(error, "errno", errno.EOPNOTSUPP) == errno.EOPNOTSUPP:
                 # This file system cannot tell what is in memory.
                 self._read_flags = 0
-                return self.read_part(view, offset, url, file_id, length, modified_ns)
+                return self.read_part(view, offset, file_id, length)
             return False
-        if count < HEADER_BYTES + len(view):
+        if count < len(view):
             self.has_met_the_disk |= count < status.st_size
             return False
         return (
-            status.st_size == HEADER_BYTES + length
-            and status.st_mtime_ns == modified_ns
+            status.st_size == length
+            and status.st_mtime_ns == seal_ns(file_id)
             and status.st_uid == self._owner
-            and header.startswith(identity(file_id, url, length))
         )

@@ -10,6 +10,7 @@ from cacheproxy._client.batches import request_for
 from cacheproxy._client.blocks import BlockReader
 from cacheproxy._client.connections import Answer
 from cacheproxy._client.transport import Transport
+from cacheproxy._protocol.blockfile import FORMAT
 from cacheproxy._protocol.errors import CacheProxyError, InvalidRequestError, WaitTimeoutError
 from cacheproxy._protocol.limits import MAX_LOCATE_REQUEST_BYTES, MAX_LOCATE_URLS
 from cacheproxy._protocol.urls import shown
@@ -50,7 +51,7 @@ class Grant:
         index = self.tried
         body = None
         if file := self._files[index]:
-            body = self._reader.read(url, *file)
+            body = self._reader.read(*file[:2])
             if body is None:
                 self.failed.append(index)
         self.tried = index + 1
@@ -95,7 +96,12 @@ class Direct:
         self, urls: Sequence[str], job: str | None, used: Grant | None, *, in_order: bool = False
     ) -> Grant:
         """Ask for the next files, and report on the ``used`` grant in the same request."""
-        options = {"job": job, "in_order": in_order, "report": self._conclude(used)}
+        options = {
+            "format": FORMAT,
+            "job": job,
+            "in_order": in_order,
+            "report": self._conclude(used),
+        }
         _, body = request_for(urls, options, MAX_LOCATE_REQUEST_BYTES)
         asked_at = time.monotonic()
         text = self.transport.fetch("POST", "/v1/locate", Answer.read_rest, body=body)
@@ -106,7 +112,7 @@ class Direct:
     ) -> Callable[[], Grant | None]:
         """The same for a run that is not yet due. Call the result once, for the grant if any."""
         report = self._conclude(used)
-        options = {"job": job, "in_order": True, "ahead": True, "report": report}
+        options = {"format": FORMAT, "job": job, "in_order": True, "ahead": True, "report": report}
         _, body = request_for(urls, options, MAX_LOCATE_REQUEST_BYTES)
         asked_at, pid = time.monotonic(), os.getpid()
         collect = self.transport.ask_ahead("/v1/locate", body)

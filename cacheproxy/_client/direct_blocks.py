@@ -7,7 +7,7 @@ from typing import Any
 from cacheproxy._client.blocks import BlockReader
 from cacheproxy._client.direct import Direct
 from cacheproxy._client.objects import ObjectInfo
-from cacheproxy._protocol.blockfile import BLOCK_BYTES
+from cacheproxy._protocol.blockfile import BLOCK_BYTES, FORMAT
 from cacheproxy._protocol.limits import MAX_REPORTED_STRETCHES
 
 _PATH = "/v1/locate/blocks"
@@ -45,7 +45,7 @@ class DirectBlocks:
         if file is None or reader is None:
             return 0
         view = view[: BLOCK_BYTES - offset]
-        if not reader.read_part(view, offset, self._info.url, *file):
+        if not reader.read_part(view, offset, *file[:2]):
             if not reader.has_met_the_disk:
                 # The other files are likely to have met the same fate.
                 self._files.clear()
@@ -70,7 +70,7 @@ class DirectBlocks:
         self.report()
 
     def _locate(self, index: int) -> None:
-        request = {**self._subject, "report": self._take_report(), "block": index}
+        request = {**self._subject, "report": self._take_report(), "block": index, "format": FORMAT}
         asked_at = time.monotonic()
         fields: dict[str, Any] = self._direct.transport.call("POST", _PATH, request)
         if not self._files:

@@ -1,20 +1,18 @@
-"""The records of the index: cached objects and their blocks.
+"""Cached objects and their blocks, as the index hands them out.
 
-There can be millions, so they are compact and hidden from the garbage collector, whose full
-passes would otherwise stall the loop. Whoever links them in a cycle must unlink them.
+An object is cut at each multiple of ``BLOCK_BYTES``. A block is the whole stretch between two
+cuts, or else an extent: the part of one that some ranges of a manifest need.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from cacheproxy._daemon.compact import Pairs, compact, expand
-from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.model import Entry, ObjectInfo
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
-NOT_DUE = -1
+_NO_END = 2**63 - 1
 
 
 def block_count(size: int) -> int:
@@ -26,8 +24,51 @@ def block_length(size: int, index: int) -> int:
     return size if size <= BLOCK_BYTES else min(BLOCK_BYTES, size - index * BLOCK_BYTES)
 
 
+def block_span(size: int | None, index: int) -> range:
+    """With no size, the longest that it can be."""
+    end = (index + 1) * BLOCK_BYTES
+    return range(index * BLOCK_BYTES, end if size is None else min(size, end))
+
+
 def blocks_between(start: int, end: int) -> range:
     return range(start // BLOCK_BYTES, max(start, end - 1) // BLOCK_BYTES + 1)
+
+
+def overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
+
+
+def part_in(entry: Entry, block: range) -> range:
+    """The bytes of a block that an entry stands for."""
+    return block if isinstance(entry, str) else overlap(range(entry[1], entry[2] or _NO_END), block)
+
+
+def covers(outer: range, inner: range) -> bool:
+    return outer.start <= inner.start and inner.stop <= outer.stop
+
+
+class StoredFile(Struct, frozen=True, gc=False):
+    file_id: int
+    url: str
+    length: int
+    crc32: int = 0
+
+
+class Block(StoredFile, frozen=True, gc=False):
+    """A file that is in the index, or was: ``CacheIndex.holds`` tells."""
+
+    # Its place in the index's columns, which another block takes once it has gone.
+    slot: int = 0
+    start: int = 0
+    is_extent: bool = False
+
+    @property
+    def index(self) -> int:
+        return self.start // BLOCK_BYTES
+
+    @property
+    def span(self) -> range:
+        return range(self.start, self.start + self.length)
 
 
 @dataclass(slots=True)
@@ -40,92 +81,74 @@ class Evidence:
     failed: bool = False
 
 
-class CachedObject(Struct, gc=False, eq=False):
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class CachedObject:
     """One version of an object, with whichever of its blocks are on the disk."""
 
     url: str
-    size: int
-    _packed: bytes
-    _common_headers: Pairs
-    # When the request was sent whose answer last showed this version.
+    info: ObjectInfo
+    # When the request was sent whose answer last showed this version. 0 if it is distrusted.
     checked_at: float
-    trusted_for_s: float
-    # Of a large object: what is known toward the checksum of the whole.
-    evidence: "Evidence | None" = None
-    # A small object's only block stands alone: a dict would double what the object costs.
-    _blocks: "Block | dict[int, Block] | None" = None
-
-    @classmethod
-    def of(cls, url: str, info: ObjectInfo, checked_at: float, trusted_for_s: float) -> Self:
-        return cls(url, info.size, *compact(info), checked_at, trusted_for_s)
+    evidence: Evidence | None = None
+    # By index.
+    _whole: dict[int, Block] = field(default_factory=dict)
+    _extents: dict[int, list[Block]] = field(default_factory=dict)
 
     @property
-    def info(self) -> ObjectInfo:
-        return expand(self.size, self._packed, self._common_headers)
-
-    def describe(self, info: ObjectInfo) -> None:
-        """With more that is known of the same version."""
-        self._packed, self._common_headers = compact(info)
+    def size(self) -> int:
+        return self.info.size
 
     @property
     def has_blocks(self) -> bool:
-        return bool(self._blocks)
+        return bool(self._whole or self._extents)
 
     @property
     def is_whole(self) -> bool:
-        held = self._blocks
-        return len(held) == block_count(self.size) if isinstance(held, dict) else held is not None
+        return len(self._whole) == block_count(self.size)
 
-    def block(self, index: int) -> "Block | None":
-        held = self._blocks
-        if isinstance(held, dict):
-            return held.get(index)
-        return held if index == 0 else None
+    def block(self, index: int) -> Block | None:
+        """Only a whole one."""
+        return self._whole.get(index)
 
-    def blocks(self) -> "Sequence[Block]":
-        held = self._blocks
-        if isinstance(held, dict):
-            return list(held.values())
-        return () if held is None else (held,)
+    def whole_blocks(self) -> list[Block]:
+        return list(self._whole.values())
 
-    def add(self, block: "Block") -> None:
-        if self.size <= BLOCK_BYTES:
-            self._blocks = block
-        elif isinstance(self._blocks, dict):
-            self._blocks[block.index] = block
+    def extents(self, index: int) -> list[Block]:
+        return list(self._extents.get(index, ()))
+
+    def blocks(self) -> list[Block]:
+        return [*self._whole.values(), *(it for some in self._extents.values() for it in some)]
+
+    def covering(self, span: range) -> Block | None:
+        """A block that has these bytes, which lie between two cuts."""
+        index = span.start // BLOCK_BYTES
+        if (whole := self._whole.get(index)) is not None:
+            return whole
+        return next((it for it in self._extents.get(index, ()) if covers(it.span, span)), None)
+
+    def blocks_for(self, entry: Entry) -> list[Block]:
+        """Those that an entry would be read from."""
+        wanted = part_in(entry, range(self.size))
+        indexes: Collection[int] = blocks_between(wanted.start, wanted.stop) if wanted else ()
+        if len(indexes) > len(self._whole) + len(self._extents):
+            indexes = [it for it in {*self._whole, *self._extents} if it in indexes]
+        found = (self.covering(overlap(wanted, block_span(self.size, it))) for it in indexes)
+        return [block for block in found if block is not None]
+
+    def add(self, block: Block) -> None:
+        if block.is_extent:
+            self._extents.setdefault(block.index, []).append(block)
         else:
-            self._blocks = {block.index: block}
+            self._whole[block.index] = block
 
-    def remove(self, block: "Block") -> None:
-        if isinstance(self._blocks, dict):
-            del self._blocks[block.index]
-        else:
-            self._blocks = None
+    def remove(self, block: Block) -> None:
+        if not block.is_extent:
+            del self._whole[block.index]
+            return
+        self._extents[block.index].remove(block)
+        if not self._extents[block.index]:
+            del self._extents[block.index]
 
 
-class Block(Struct, gc=False, eq=False):
-    """A file on the disk, and its place in the order of eviction."""
-
-    owner: CachedObject
-    index: int
-    file_id: int
-    length: int
-    # When its file last matched its checksum, and the time of change that it had then.
-    verified_at: float = 0.0
-    verified_mtime_ns: int = 0
-    # A client was sent to the file since. Its failed read would bring pages in from the disk.
-    was_granted: bool = False
-    # What a part of a large block is checked against, once one has been read.
-    running_crcs: Sequence[int] = ()
-    # It was fetched ahead of a read that has not come yet.
-    prefetched: bool = False
-
-    # The rest is the eviction policy's.
-    used_at: float = 0.0
-    job: Any = None
-    rank: int = NOT_DUE
-    older: "Block | None" = None
-    newer: "Block | None" = None
-
-    def __repr__(self) -> str:
-        return f"<block {self.index} of {self.owner.url!r}>"
+def size_of(cached: CachedObject | None) -> int | None:
+    return None if cached is None else cached.size

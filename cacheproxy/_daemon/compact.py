@@ -1,16 +1,19 @@
-"""An ``ObjectInfo`` as the index keeps it, in half the memory of its plain packing."""
+"""An ``ObjectInfo`` as the index and the catalogue keep it: what is its own, and what is common.
+
+Whole folders have the same common part, which is kept once.
+"""
 
 import re
+from binascii import a2b_base64, b2a_base64
+from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from math import ceil
+from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
 from cacheproxy._daemon.model import ObjectInfo
 
-Pairs = tuple[tuple[str, str], ...]
-
-# Whole datasets have the same values for these.
 _COMMON_HEADERS = frozenset(
     {
         "cache-control",
@@ -26,39 +29,61 @@ _COMMON_HEADERS = frozenset(
         "x-goog-storage-class",
     }
 )
-
 _MD5 = re.compile(r'"[0-9a-f]{32}"')
+_LAST_SECOND = 2**32 - 1
+
+
+class Common(NamedTuple):
+    # Of the endpoint that the objects came from.
+    tag: str
+    folder: str
+    complete: bool
+    algorithms: tuple[str, ...]
+    # Where a value is None, each object has its own.
+    headers: tuple[tuple[str, str | None], ...]
+
 
 _encode = msgpack.Encoder().encode
-_decode = msgpack.Decoder(tuple[Any, str | None, float, Pairs, Pairs, bool]).decode
+_decode_own = msgpack.Decoder(list[Any]).decode
+_pack_common = lru_cache(maxsize=1024)(_encode)
+unpack_common = lru_cache(maxsize=1024)(msgpack.Decoder(Common).decode)
 
 
-def compact(info: ObjectInfo) -> tuple[bytes, Pairs]:
-    """What is the object's own but for its size, and the headers that it shares with others."""
-    common, own = _split(info.headers)
-    etag = None if info.etag == info.version else info.etag
-    version = bytes.fromhex(info.version[1:-1]) if _MD5.fullmatch(info.version) else info.version
-    fields = (version, etag, info.modified_at, info.checksums, own, info.complete)
-    return _encode(fields), common
+def whole_seconds(modified_at: float) -> int:
+    """Rounded up, so that an object is never trusted for longer."""
+    return max(0, min(ceil(modified_at), _LAST_SECOND))
 
 
-def expand(size: int, packed: bytes, common: Pairs) -> ObjectInfo:
-    version, etag, modified_at, checksums, own, complete = _decode(packed)
-    if isinstance(version, bytes):
+def compact(tag: str, folder: str, info: ObjectInfo) -> tuple[bytes, bytes]:
+    """The common part and the own part, which leave out the size and the ``whole_seconds``."""
+    version = info.version
+    own: list[Any] = [bytes.fromhex(version[1:-1]) if _MD5.fullmatch(version) else version]
+    own += [_raw(value) for _, value in info.checksums]
+    own += [value for name, value in info.headers if name not in _COMMON_HEADERS]
+    if info.etag != version or info.modified_at != whole_seconds(info.modified_at):
+        own += info.etag, info.modified_at
+    algorithms = tuple([name for name, _ in info.checksums])
+    headers = tuple([(name, it if name in _COMMON_HEADERS else None) for name, it in info.headers])
+    return _pack_common((tag, folder, info.complete, algorithms, headers)), _encode(own)
+
+
+def expand(common: bytes, own: bytes | bytearray, size: int, modified_s: int) -> ObjectInfo:
+    _, _, complete, algorithms, shared = unpack_common(common)
+    values = iter(_decode_own(own))
+    if isinstance(version := next(values), bytes):
         version = f'"{version.hex()}"'
-    headers = tuple(sorted(common + own)) if common and own else common or own
-    etag = version if etag is None else etag
+    checksums = tuple([(name, _text(next(values))) for name in algorithms])
+    headers = tuple([(name, next(values) if it is None else it) for name, it in shared])
+    etag, modified_at = next(values, version), next(values, float(modified_s))
     return ObjectInfo(size, version, etag, modified_at, checksums, headers, complete)
 
 
-@lru_cache(maxsize=1024)
-def _split(headers: Pairs) -> tuple[Pairs, Pairs]:
-    if list(headers) != sorted(headers):
-        return (), headers  # Their order could not be restored.
-    common = tuple(pair for pair in headers if pair[0] in _COMMON_HEADERS)
-    return _one_of(common), tuple(pair for pair in headers if pair[0] not in _COMMON_HEADERS)
+def _raw(text: str) -> bytes | str:
+    with suppress(ValueError):
+        if _text(raw := a2b_base64(text)) == text:
+            return raw
+    return text
 
 
-@lru_cache(maxsize=1024)
-def _one_of(equals: Pairs) -> Pairs:
-    return equals
+def _text(raw: bytes | str) -> str:
+    return raw if isinstance(raw, str) else b2a_base64(raw, newline=False).decode()

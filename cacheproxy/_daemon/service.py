@@ -54,9 +54,7 @@ class CacheService:
     async def start(self) -> None:
         """Raises ``StartupError``. The index goes on loading in the background."""
         freshness = Freshness(self.settings.ttl_s, whole_buckets(self.settings.immutable))
-        self._storage = await asyncio.to_thread(
-            Storage, self.settings, freshness, self.counters, self.clock
-        )
+        self._storage = await asyncio.to_thread(Storage, self.settings, self.counters, self.clock)
         await self._storage.open()
         self.blocks_folder = self._storage.folder.blocks
         self._assemble(freshness)
@@ -119,10 +117,14 @@ class CacheService:
     async def evict(self, url: ObjectUrl, *, may_glob: bool = True) -> tuple[int, int]:
         """Drop what is cached of a prefix or glob, and say how many objects and bytes that was."""
         literal = "/".join(takewhile(lambda name: not is_glob(name), url.key.split("/")))
-        await self.recovery.load_under(str(url._replace(key=literal) if may_glob else url))
+        prefix = str(url._replace(key=literal) if may_glob else url)
+        await self.recovery.load_under(prefix)
         # What has just been read may still be on its way to the disk, and counts too.
         await self.cache.settle()
-        known = Cached([*self._revalidator.pending, *self.cache.urls()], url)
+        urls = list(self._revalidator.pending)
+        async for some in self.cache.urls_under(prefix):
+            urls += some
+        known = Cached(urls, url)
         pattern = await read_pattern(url, known) if may_glob else Pattern(url)
         self._listings.forget(str(pattern.prefix))
         objects = size = 0

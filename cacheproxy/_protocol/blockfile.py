@@ -1,20 +1,13 @@
-"""The layout of a block file, which the daemon writes and a local client may read directly.
+"""Block files, which the daemon writes and a local client may read directly.
 
-A file is a header and then the block's bytes. Its id is never used twice and the file is never
-rewritten, so the id stands for one block of one version from one endpoint.
+A file holds an object's bytes and nothing else. Its id is never used twice and the file is never
+rewritten, so the id stands for those bytes of one version from one endpoint.
 """
 
-import struct
-from zlib import crc32
-
+FORMAT = 2
 BLOCK_BYTES = 4 * 2**20
 
-_MAGIC = b"cpxblk\x00\x01"
-_IDENTITY = struct.Struct("<8sQII")  # magic and format, file id, CRC32 of the URL, body length
-_CHECKSUM = struct.Struct("<Q")  # CRC32C of the body
-
-IDENTITY_BYTES = _IDENTITY.size
-HEADER_BYTES = IDENTITY_BYTES + _CHECKSUM.size
+_DISTINCT_SEALS = 4096
 
 
 def relative_path(file_id: int) -> str:
@@ -23,11 +16,11 @@ def relative_path(file_id: int) -> str:
     return f"{name[14:]}/{name}.blk"
 
 
-def identity(file_id: int, url: str, length: int) -> bytes:
-    """The first ``IDENTITY_BYTES`` of the file."""
-    return _IDENTITY.pack(_MAGIC, file_id, crc32(url.encode()), length)
+def seal_ns(file_id: int) -> int:
+    """The time of change that a file is given, and that any later write would replace.
 
-
-def header(file_id: int, url: str, length: int, body_crc32c: int) -> bytes:
-    """The first ``HEADER_BYTES`` of the file."""
-    return identity(file_id, url, length) + _CHECKSUM.pack(body_crc32c)
+    It lies before the daemon's start, on an even second, which every file system can store.
+    Neighbours differ, so that one which is copied over another with its times shows too.
+    """
+    sequence = file_id >> 8
+    return (sequence // 2_000_000 - 1 - sequence % _DISTINCT_SEALS) * 2 * 10**9

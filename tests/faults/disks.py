@@ -10,7 +10,7 @@ from pathlib import Path
 from cacheproxy._daemon.store import files, nowait
 from tests.support.daemons import PATIENCE_S
 
-WRITES = ("create", "writev")
+WRITES = ("create", "write")
 READS = ("open", "preadv")
 EVERYTHING = (*WRITES, *READS, "unlink")
 

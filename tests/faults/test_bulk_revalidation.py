@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 
 from cacheproxy import Client
-from cacheproxy._daemon.store.catalogue import Catalogue
+from cacheproxy._daemon.store.database import Database
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from tests.faults.disks import EVERYTHING, sqlite_error
 from tests.faults.readers import (
@@ -102,8 +102,8 @@ def test_no_single_fault_of_the_catalogue_shows(bucket, daemon, monkeypatch, cod
 
         return call
 
-    for name in ("open", "write", "_get", "_set"):
-        monkeypatch.setattr(Catalogue, name, failing(getattr(Catalogue, name)))
+    for name in ("open", "transaction", "get", "put"):
+        monkeypatch.setattr(Database, name, failing(getattr(Database, name)))
     kept = put_many(bucket, 1, prefix="kept/")
     for nth in itertools.count(1):
         replaced = put_many(bucket, 1, seed=nth)

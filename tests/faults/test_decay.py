@@ -164,7 +164,7 @@ def test_what_the_kernel_reads_ahead_of_a_range_does_not_pass_for_verified(bucke
 
 def test_what_a_client_brings_in_by_a_failed_read_does_not_pass_for_verified(bucket, daemon):
     url, _, reads_right = verified(daemon, bucket, 300_000)
-    assert all(daemon.request("POST", "/v1/locate", {"urls": [url]}).json()["files"])
+    assert all(daemon.request("POST", "/v1/locate", {"urls": [url], "format": 2}).json()["files"])
     decay(daemon, resident=True)
     assert reads_right()
 

@@ -40,7 +40,7 @@ def test_reads_go_on_through_a_full_then_a_failing_disk_and_caching_resumes(buck
     cold = put_many(bucket, 3, prefix="cold/") | put_many(bucket, 1, BLOCK_BYTES + 1, prefix="c/")
     cache(daemon, warm)
 
-    disk.fail(("writev",), errno.ENOSPC)
+    disk.fail(("write",), errno.ENOSPC)
     bucket.reset_counts()
     cache(daemon, warm | cold)
     assert bucket.counts().objects_got == len(cold)

@@ -39,7 +39,7 @@ def test_a_warm_up_fetches_the_files_that_were_deleted(bucket, daemon, is_runnin
     assert refetched_bytes(daemon, bucket, bodies) == 0
 
 
-@pytest.mark.parametrize("part", ["", "catalogue-v1", "catalogue-v1/cache.db", "cacheproxy.lock"])
+@pytest.mark.parametrize("part", ["", "catalogue-v2", "catalogue-v2/cache.db", "cacheproxy.lock"])
 def test_a_removed_folder_gets_its_lock_and_catalogue_back(bucket, daemon, start_daemon, part):
     old, new = put_many(bucket, 5), put_many(bucket, 5, prefix="new/")
     cache(daemon, old)
@@ -48,7 +48,7 @@ def test_a_removed_folder_gets_its_lock_and_catalogue_back(bucket, daemon, start
     # Moved, so that the daemon cannot come between the steps of a removal.
     removed.rename(daemon.cache_dir.with_name("removed"))
     cache(daemon, new)
-    eventually((daemon.cache_dir / (part or "catalogue-v1/cache.db")).exists)
+    eventually((daemon.cache_dir / (part or "catalogue-v2/cache.db")).exists)
     daemon.keep_house()
     with pytest.raises(StartupError, match="another cacheproxy"):
         start_daemon(cache_dir=daemon.cache_dir)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from multidict import CIMultiDict, CIMultiDictProxy
 
+from cacheproxy._daemon.blocks import StoredFile
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.answer import Answer
 from cacheproxy._daemon.origin.sweep import Sweep
@@ -23,7 +24,7 @@ from cacheproxy._daemon.server.native.documents import Document, check_entries
 from cacheproxy._daemon.server.native.manifests import Post
 from cacheproxy._daemon.server.s3.chunks import ChunkDecoder
 from cacheproxy._daemon.server.statuses import NotModifiedError, S3Error
-from cacheproxy._daemon.store.files import BlockFiles, DamagedBlockError, StoredFile
+from cacheproxy._daemon.store.files import BlockFiles, DamagedBlockError
 from cacheproxy._manifests import parse_manifest
 from cacheproxy._protocol import blockfile, globs
 from cacheproxy._protocol.errors import (
@@ -202,12 +203,8 @@ def origin_answers(data: bytes) -> None:
     asyncio.run(compare())
 
 
-_FILE = StoredFile(0x1200, "s3://data/k", 9)
-_BODY = b"123456789"
-# Written out, so that a change to the format on the disk cannot pass unnoticed.
-SOUND_BLOCK = (
-    bytes.fromhex("637078626c6b0001001200000000000036ca3c7f09000000839206e300000000") + _BODY
-)
+SOUND_BLOCK = b"123456789"
+_FILE = StoredFile(0x1200, "s3://data/k", 9, 0xCBF43926)
 
 
 @target(SOUND_BLOCK, SOUND_BLOCK[:-1], bytes(len(SOUND_BLOCK)))
@@ -221,4 +218,4 @@ def block_files(data: bytes) -> None:
             body = BlockFiles(Path(root), 0o700, 0o600).read_whole(_FILE, wait=True)
         except DamagedBlockError:
             body = None
-    assert body == (_BODY if data.startswith(SOUND_BLOCK) else None)
+    assert body == (SOUND_BLOCK if data.startswith(SOUND_BLOCK) else None)

@@ -192,11 +192,10 @@ class Daemon:
 
 def audit(service) -> list[str]:
     """What is amiss, for a service that has nothing to do."""
-    from cacheproxy._daemon.cache.index import file_of
-
     cache, space, usage = service.cache, service.cache.space, service.usage()
-    blocks = [block for url in cache.urls() for block in cache.get(url).blocks()]
-    files = [*map(file_of, blocks), *cache.volume.undeleted]
+    blocks = [cache.table.block(slot) for slot, it in enumerate(cache.table.file_ids) if it]
+    files = [*blocks, *cache.volume.undeleted]
+    places = cache.eviction.places(1)
     charged_bytes = sum(space.charge(file.url, file.length) for file in files)
     surplus = {
         "checks and fills": usage.fills,
@@ -205,7 +204,8 @@ def audit(service) -> list[str]:
         "open files": cache.volume.open_counts.total(),
         "waiting readers": service.counters.blocked.waiting,
         "miscounted blocks": cache.blocks - len(blocks),
-        "unranked blocks": len(blocks) - sum(1 for _ in cache.eviction.by_recency()),
+        "unranked blocks": sum(places[block.slot] < 0 for block in blocks),
+        "blocks that cannot be found": sum(it not in cache.blocks_of(it.url) for it in blocks),
     }
     if not usage.loading and usage.disk_healthy:
         surplus["files outside the index"] = space.files - len(files)

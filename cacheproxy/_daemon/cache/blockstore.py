@@ -9,29 +9,26 @@ back from the disk unseen.
 
 import asyncio
 import logging
-import math
-import os
-import time
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from functools import partial
 
+from cachetools import LRUCache
+
 from cacheproxy._daemon.blocks import Block
-from cacheproxy._daemon.cache.index import CacheIndex, file_of
-from cacheproxy._daemon.store.files import CHUNK_BYTES, SMALL_BYTES, DamagedBlockError, seal_ns
+from cacheproxy._daemon.cache.index import CacheIndex
+from cacheproxy._daemon.store.files import CHUNK_BYTES, SMALL_BYTES, DamagedBlockError
 
 log = logging.getLogger(__name__)
 
 _VERIFIED_FOR_S = 60.0
-# The kernel stamps files by its tick. A second write within one would leave the time as it was.
-_TICK_S = 0.01
-_TICK_OF_WHOLE_SECONDS_S = 2.0
+# A slot's byte has the period of its verification, and above that whether it was granted since.
+_PERIOD_S = 4.0
+_LAST_PERIOD = 127
+_GRANTED = 128
 _FILES_AT_ONCE = 16
 _JUST_FILLED_S = 1.0
-
-
-def mark_unverified(block: Block) -> None:
-    """Before anything that may bring its pages in from the disk."""
-    block.verified_at = -math.inf
+_MOST_BLOCKS_READ_IN_PARTS = 32_768
 
 
 class BlockStore:
@@ -40,83 +37,91 @@ class BlockStore:
         self._volume = cache.volume
         self._files = cache.volume.files
         self._clock = clock
+        self._table = cache.table
+        self._first_period_at = clock()
+        # By file: what a part of a large block is checked against, once one has been read.
+        self._running_crcs: LRUCache[int, Sequence[int]] = LRUCache(_MOST_BLOCKS_READ_IN_PARTS)
         self._has_warned = False
+
+    def mark_unverified(self, block: Block) -> None:
+        """Before anything that may bring its pages in from the disk."""
+        if self._cache.holds(block):
+            self._table.verified[block.slot] = _GRANTED
+
+    def mark_granted(self, block: Block) -> None:
+        """A client was sent to the file. Its failed read would bring pages in from the disk."""
+        if self._cache.holds(block):
+            self._table.verified[block.slot] |= _GRANTED
 
     def read_now(self, block: Block) -> memoryview | None:
         """A small block, checksummed. None if that would wait for the disk, or fails."""
         try:
-            return self._files.read_small(block.file_id, block.owner.url, block.length)
+            return self._files.read_small(block)
         except (OSError, DamagedBlockError):
-            mark_unverified(block)
+            self.mark_unverified(block)
             return None
 
     async def read_part(self, block: Block, fd: int, offset: int, count: int) -> bytearray:
         """At most ``SMALL_BYTES`` of an open file, checksummed."""
-        if not block.running_crcs:
-            await self.verify(block, fd, for_parts=True)
+        crcs = self._running_crcs.get(block.file_id) or await self.verify(block, fd, for_parts=True)
         # Missing pages must be noticed now: the kernel reads ahead of what is checksummed here.
         self.is_verified_through(block, fd)
         if count > SMALL_BYTES:
             count = SMALL_BYTES - offset % CHUNK_BYTES
-        read = partial(self._files.read_part, file_of(block), offset, count, block.running_crcs)
+        read = partial(self._files.read_part, block, offset, count, crcs)
         return await self._volume.read_by(read, count)
 
     async def may_send_file(self, block: Block, fd: int, count: int) -> bool:
-        if self.is_verified_through(block, fd) and not block.was_granted:
+        if self.is_verified_through(block, fd) and self._table.verified[block.slot] < _GRANTED:
             return True
         # From the disk, a range should not cost its whole block each time.
-        if block.running_crcs and not self._files.is_in_memory(fd, block.length):
+        if block.file_id in self._running_crcs and not self._files.is_in_memory(fd, block.length):
             return False
         await self.verify(block, fd, for_parts=count < block.length)
         return self.is_verified_through(block, fd)
 
     def was_verified(self, block: Block | None) -> bool:
         """As far as is known without a look at its file. Also whether it is still cached."""
-        return (
-            block is not None and self._is_recent(block) and block.owner.block(block.index) is block
-        )
+        return block is not None and self._is_recent(block)
 
     def is_verified(self, block: Block) -> bool:
         """For a client, which checks the file's identity and time of change itself."""
         # Its bytes were checked as they arrived.
-        is_new = block.prefetched and not block.verified_at and block.length <= SMALL_BYTES
-        if is_new and self._clock() - block.used_at < _JUST_FILLED_S:
-            block.verified_at, block.verified_mtime_ns = block.used_at, seal_ns(block.file_id)
+        eviction = self._cache.eviction
+        is_new = eviction.prefetched[block.slot] and not self._table.verified[block.slot]
+        is_new = is_new and block.length <= SMALL_BYTES
+        if is_new and eviction.unused_for_s(block, self._clock()) < _JUST_FILLED_S:
+            self._mark_verified(block, self._clock() - _JUST_FILLED_S)
         return self._is_recent(block) and self.is_resident(block)
 
     def is_verified_through(self, block: Block, fd: int) -> bool:
         """For a file that the daemon has open."""
-        if self._is_recent(block) and self._files.is_unchanged_in_memory(
-            fd, file_of(block), block.verified_mtime_ns
-        ):
+        if self._is_recent(block) and self._files.is_unchanged_in_memory(fd, block):
             return True
-        mark_unverified(block)
+        self.mark_unverified(block)
         return False
 
     def is_resident(self, block: Block) -> bool:
         if not (is_resident := self._files.is_resident(block.file_id, block.length)):
-            mark_unverified(block)
+            self.mark_unverified(block)
         return is_resident
 
-    async def verify(self, block: Block, fd: int, *, for_parts: bool = False) -> None:
+    async def verify(self, block: Block, fd: int, *, for_parts: bool = False) -> Sequence[int]:
         """Checksum the whole file. Raises ``OSError`` and ``DamagedBlockError``."""
-        mark_unverified(block)
-        block.was_granted = False
-        began_at, modified_ns = self._clock(), os.fstat(fd).st_mtime_ns
-        age_s = abs(time.time_ns() - modified_ns) / 1e9
-        if age_s < _TICK_S:
-            await asyncio.sleep(_TICK_S - age_s)
-        check = partial(self._files.verify, file_of(block), for_parts and not block.running_crcs)
-        block.running_crcs = await self._volume.on_a_thread(check) or block.running_crcs
-        if modified_ns % 10**9 or age_s >= _TICK_OF_WHOLE_SECONDS_S:
-            block.verified_at, block.verified_mtime_ns = began_at, modified_ns
-            if not self._has_warned and not self._files.is_in_memory(fd, block.length):
-                self._has_warned = True
-                log.warning(
-                    "a block that was just read does not show in the page cache. While that lasts "
-                    "each read is checksummed, which is slower: check that memory is not short, "
-                    "and that the file system and any sandbox allow mincore"
-                )
+        self.mark_unverified(block)
+        began_at = self._clock()
+        crcs = await self._volume.on_a_thread(partial(self._files.verify, block, for_parts))
+        if crcs:
+            self._running_crcs[block.file_id] = crcs
+        self._mark_verified(block, began_at)
+        if not self._has_warned and not self._files.is_in_memory(fd, block.length):
+            self._has_warned = True
+            log.warning(
+                "a block that was just read does not show in the page cache. While that lasts "
+                "each read is checksummed, which is slower: check that memory is not short, "
+                "and that the file system and any sandbox allow mincore"
+            )
+        return crcs
 
     async def verify_all(self, blocks: list[Block]) -> None:
         """Those that prove damaged leave the cache."""
@@ -134,18 +139,32 @@ class BlockStore:
                 await self._volume.bring_in([block.file_id for block in blocks[start:]])
             await asyncio.gather(*map(self._open_and_verify, rest))
 
+    def _period(self, now: float) -> int:
+        period = 1 + int((now - self._first_period_at) // _PERIOD_S)
+        if period <= _LAST_PERIOD:
+            return max(0, period)
+        # Rather than let a period's number come again, all is verified once more.
+        self._first_period_at = now
+        self._table.verified = array("B", bytes(len(self._table.verified)))
+        return 1
+
     def _is_recent(self, block: Block) -> bool:
-        return 0 <= self._clock() - block.verified_at < _VERIFIED_FOR_S
+        now, then = self._period(self._clock()), self._table.verified[block.slot] % _GRANTED
+        return then > 0 and (now - then) * _PERIOD_S < _VERIFIED_FOR_S and self._cache.holds(block)
+
+    def _mark_verified(self, block: Block, at: float) -> None:
+        period = self._period(at)
+        if self._cache.holds(block):
+            self._table.verified[block.slot] = period
 
     def _verify_at_once(self, block: Block, now: float) -> bool:
-        if block.length > SMALL_BYTES or not self._files.is_sound_and_sealed(*file_of(block)):
-            return False
-        block.verified_at, block.verified_mtime_ns = now, seal_ns(block.file_id)
-        return True
+        if is_sound := block.length <= SMALL_BYTES and self._files.is_sound_and_sealed(block):
+            self._mark_verified(block, now)
+        return is_sound
 
     async def _open_and_verify(self, block: Block) -> None:
         try:
-            fd = await self._volume.open(file_of(block))
+            fd = await self._volume.open(block)
             try:
                 await self.verify(block, fd)
             finally:

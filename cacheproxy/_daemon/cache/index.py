@@ -1,19 +1,30 @@
-"""The index of what is on the disk. It alone changes the records, their ranks and their rows."""
+"""The index of what is on the disk. It alone changes the records, their ranks and their rows.
+
+A small object lives in the table, and is a ``CachedObject`` only while someone holds one. That is
+then the only one, so two are the same record just if they are the same object.
+"""
 
 import asyncio
 import errno
 import logging
+from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
+from weakref import WeakValueDictionary
 
-from cacheproxy._daemon.blocks import NOT_DUE, Block, CachedObject, block_length
+from cacheproxy._daemon.blocks import Block, CachedObject, Evidence, StoredFile, block_span
+from cacheproxy._daemon.cache.names import Names, info_in, url_in
 from cacheproxy._daemon.cache.persistence import Persistence
+from cacheproxy._daemon.cache.table import Table
 from cacheproxy._daemon.counters import Counters
+from cacheproxy._daemon.model import Entry, ObjectInfo, url_of
 from cacheproxy._daemon.policy.eviction import EvictionPolicy, Priority
 from cacheproxy._daemon.policy.plan import Expected, Job
 from cacheproxy._daemon.store.catalogue import Catalogue
-from cacheproxy._daemon.store.files import DamagedBlockError, StoredFile
+from cacheproxy._daemon.store.files import DamagedBlockError
+from cacheproxy._daemon.store.rows import Part, Row, digest_of
 from cacheproxy._daemon.store.volume import Volume
 from cacheproxy._daemon.tasks import ends_within
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
@@ -24,13 +35,10 @@ log = logging.getLogger(__name__)
 # Objects that are known and have no block on the disk.
 _MOST_BARE_OBJECTS = 32_768
 _MOST_VICTIMS = 2048
+_OBJECTS_A_TURN = 4096
 _ADMISSION_PATIENCE_S = 2.0
 _SETTLE_PATIENCE_S = 5.0
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-
-
-def file_of(block: Block) -> StoredFile:
-    return StoredFile(block.file_id, block.owner.url, block.length)
 
 
 @dataclass(slots=True)
@@ -53,47 +61,104 @@ class CacheIndex:
     def __init__(
         self,
         volume: Volume,
-        eviction: EvictionPolicy,
         catalogue: Catalogue,
-        endpoints: Mapping[str, str],
+        names: Names,
         counters: Counters,
         clock: Callable[[], float],
+        *,
+        planned: bool,
     ) -> None:
-        self._objects: dict[str, CachedObject] = {}
-        # By URL, whether it is fresh or not.
-        self.get = self._objects.get
+        self.names = names
+        # Others only read it.
+        self.table = Table(names.folder_in)
         self.volume = volume
         self.space = volume.space
-        self.eviction = eviction
-        self.persistence = Persistence(self._objects, catalogue, endpoints, volume.note_error)
-        self.blocks = 0
+        self.eviction = EvictionPolicy(self.table.block, clock(), planned=planned)
+        self.persistence = Persistence(self.table, self._row_at, catalogue, volume.note_error)
         # Clear while nobody knows how much the folder holds.
         self.admitting = asyncio.Event()
         # Told when a block goes that a job has yet to read.
         self.on_loss: Callable[[], None] = lambda: None
+        # While the index loads: told of a name that outranks its rows, and if it has changed.
+        self.on_overtaken: Callable[[str, bool], None] | None = None
         self._counters = counters
         self._clock = clock
+        # The large ones, and those with no block.
+        self._objects: dict[str, CachedObject] = {}
         self._bare: OrderedDict[str, None] = OrderedDict()
+        self._held: WeakValueDictionary[str, CachedObject] = WeakValueDictionary()
 
     def __contains__(self, url: str) -> bool:
-        return url in self._objects
+        return url in self._objects or self.table.find(url) > 0
 
-    def urls(self) -> list[str]:
-        return list(self._objects)
+    def get(self, url: str) -> CachedObject | None:
+        """Whether it is fresh or not."""
+        if (cached := self._objects.get(url)) is not None or not (slot := self.table.find(url)):
+            return cached
+        if (cached := self._held.get(url)) is None:
+            table = self.table
+            cached = self._held[url] = CachedObject(url, table.info(slot), table.checked_at[slot])
+            cached.add(table.small_block(slot, url))
+        return cached
+
+    def small_block(self, url: str) -> Block | None:
+        """All of an object, for a fraction of what ``get`` costs."""
+        return self.table.small_block(slot, url) if (slot := self.table.find(url)) else None
+
+    def blocks_of(self, entry: Entry) -> list[Block]:
+        """Those that are cached of an object, or that have some range of it."""
+        if (cached := self._objects.get(url := url_of(entry))) is not None:
+            return cached.blocks() if isinstance(entry, str) else cached.blocks_for(entry)
+        return [block] if (block := self.small_block(url)) else []
+
+    def holds(self, block: Block) -> bool:
+        return self.table.file_ids[block.slot] == block.file_id
+
+    def is_current(self, cached: CachedObject) -> bool:
+        return self._objects.get(cached.url) is cached or self._held.get(cached.url) is cached
+
+    async def urls_under(self, prefix: str) -> AsyncIterator[list[str]]:
+        """In turns. What comes or goes meanwhile may be left out."""
+        others = list(self._objects)
+        for start in range(0, len(others), _OBJECTS_A_TURN):
+            yield [it for it in others[start : start + _OBJECTS_A_TURN] if it.startswith(prefix)]
+            await asyncio.sleep(0)
+        for slots in self.table.turns():
+            yield self.table.names_under(prefix, slots)
+            await asyncio.sleep(0)
+
+    @property
+    def blocks(self) -> int:
+        return self.table.small_objects + len(self.table.parts)
 
     @property
     def stored_objects(self) -> int:
-        return len(self._objects) - len(self._bare)
-
-    def is_current(self, cached: CachedObject) -> bool:
-        return self.get(cached.url) is cached
+        return self.table.small_objects + len(self._objects) - len(self._bare)
 
     def insert(self, cached: CachedObject) -> None:
         """Take in an object that has no blocks yet, and no other version here."""
+        if self.on_overtaken is not None:
+            self.on_overtaken(cached.url, False)
         self._objects[cached.url] = cached
         self._bare[cached.url] = None
         if len(self._bare) > _MOST_BARE_OBJECTS:
             del self._objects[self._bare.popitem(last=False)[0]]
+
+    def note_check(self, cached: CachedObject, checked_at: float) -> None:
+        """Only trust that is lost or regained is worth a write. A restart repeats other checks."""
+        is_news = not (cached.checked_at and checked_at)
+        cached.checked_at = checked_at
+        if (block := cached.block(0)) is not None:
+            self.table.checked_at[block.slot] = checked_at
+        if is_news:
+            self._save(cached)
+
+    def describe(self, cached: CachedObject, info: ObjectInfo) -> None:
+        """With more that is known of the same version."""
+        cached.info = info
+        if cached.size <= BLOCK_BYTES and (block := cached.block(0)) is not None:
+            self.table.describe(block.slot, self.names.pack(cached.url, info))
+        self._save(cached)
 
     def reserve(self, priority: Priority, url: str, size: int) -> Reservation:
         """Hold, for a prefetch, room that ``make_room`` has found."""
@@ -108,59 +173,71 @@ class CacheIndex:
     def commit(
         self,
         cached: CachedObject,
-        index: int,
+        start: int,
         file: StoredFile,
         job: Job | None = None,
         read: Expected | None = None,
         *,
         prefetched: bool = False,
-        restored: bool = False,
-    ) -> bool:
-        """The one way in for a block: fetched, written, or found at a start.
+    ) -> Block | None:
+        """The one way in for a new file, which has the object's bytes from ``start`` on.
 
-        A file that is of no use by now is deleted. Gives whether the block is cached.
+        One that is of no use by now is deleted. Gives the block that has those bytes.
         """
-        # The same number, but most often the very int that the object holds already.
-        length = block_length(cached.size, index)
-        if not self.is_current(cached) or file.length != length or cached.block(index):
+        span = range(start, start + file.length)
+        if (known := cached.covering(span)) is not None or not self.is_current(cached):
             self.volume.delete(file)
-            return cached.block(index) is not None
-        block = Block(cached, index, file.file_id, length, prefetched=prefetched)
-        cached.add(block)
-        self._bare.pop(cached.url, None)
-        self.blocks += 1
-        self.eviction.add(block, self._clock(), job, read)
-        if restored:
-            block.used_at = 0.0
-            self.eviction.make_oldest(block)
+            return known
+        self._bare.pop(url := cached.url, None)
+        if cached.size <= BLOCK_BYTES:
+            block = self.table.add_small(file, cached.checked_at, self.names.pack(url, cached.info))
+            self._held[url] = self._objects.pop(url)
         else:
-            self.save(cached)
-        return True
+            is_extent = span != block_span(cached.size, start // BLOCK_BYTES)
+            block = self.table.add_part(file, start, is_extent=is_extent)
+        cached.add(block)
+        self.eviction.add(block, self._clock(), job, read, prefetched=prefetched)
+        self.persistence.note_change(block.slot)
+        for extent in () if block.is_extent else cached.extents(block.index):
+            self._delete(extent, cached, is_loss=False)
+        return block
 
-    def save(self, cached: CachedObject) -> None:
-        """Have its row written again."""
-        if cached.has_blocks:
-            self.persistence.note_change(cached.url)
+    def restore(self, shard: int, rows: list[Row], places: "array[int]") -> int:
+        """Take in rows of new names, all with a ``part`` or none. Gives their charge."""
+        slots = self.table.load(shard, rows)
+        lengths = self.table.lengths[slots.start :]
+        self.eviction.restore(slots, places, sum(lengths))
+        for slot, row in zip(slots, rows if rows[0].part else (), strict=False):
+            self._restore_part(slot, row)
+        return self.space.take_all(sum(map(attrgetter("url_chars"), rows)), lengths)
 
     def drop(self, cached: CachedObject) -> None:
         if self.is_current(cached):
             for block in cached.blocks():
-                self._delete(block)
-            del self._objects[cached.url]
-            self._bare.pop(cached.url, None)
+                self._delete(block, cached)
+            self._take_out(cached.url)
 
-    def drop_block(self, block: Block, *, for_room: bool = False) -> None:
-        cached = block.owner
-        self._delete(block, for_room=for_room)
-        if not cached.has_blocks:
-            del self._objects[cached.url]
+    def forget(self, url: str) -> None:
+        """Whatever is stored of it, even if that has yet to be loaded."""
+        if self.on_overtaken is not None:
+            self.on_overtaken(url, True)
+        if (cached := self.get(url)) is not None:
+            self.drop(cached)
+
+    def drop_block(self, block: Block, *, for_room: bool = False) -> CachedObject | None:
+        """Gives its object, unless that is a small one which nobody holds."""
+        cached = self._objects.get(block.url) or self._held.get(block.url)
+        self._delete(block, cached, for_room=for_room)
+        if cached is not None and not cached.has_blocks:
+            self._take_out(cached.url)
             if cached.size > BLOCK_BYTES:
                 # Its reader may well go on to other blocks.
                 self.insert(cached)
+        return cached
 
     def note_unreadable(self, block: Block, error: Exception) -> None:
         # A block that was evicted during the read is simply gone.
-        if block.owner.block(block.index) is not block:
+        if not self.holds(block):
             return
         if isinstance(error, TimeoutError) or getattr(error, "errno", None) in _SHORTAGES:
             self._counters.disk_errors += 1
@@ -168,13 +245,12 @@ class CacheIndex:
         if isinstance(error, DamagedBlockError | FileNotFoundError):
             self._counters.damaged_blocks += 1
             if self._counters.damaged_blocks.bit_count() == 1:
-                log.warning("dropped a damaged block of %s", shown(block.owner.url))
+                log.warning("dropped a damaged block of %s", shown(block.url))
         else:
             self.volume.note_error(error)
-        self.drop_block(block)
-        if block.owner.url not in self._objects:
+        if (cached := self.drop_block(block)) is not None and not self.is_current(cached):
             # Its reader fetches it again, and only a current version is stored.
-            self.insert(block.owner)
+            self.insert(cached)
 
     def make_room(self, charge: int, priority: Priority, files: int = 1) -> bool:
         space = self.space
@@ -227,11 +303,51 @@ class CacheIndex:
         self.drop_block(victim, for_room=True)
         return True
 
-    def _delete(self, block: Block, *, for_room: bool = False) -> None:
-        if block.rank != NOT_DUE:
+    def _delete(
+        self,
+        block: Block,
+        cached: CachedObject | None,
+        *,
+        for_room: bool = False,
+        is_loss: bool = True,
+    ) -> None:
+        if is_loss and self.eviction.is_due(block):
+            self.eviction.note_loss(block, for_room=for_room)
             self.on_loss()
-        self.eviction.remove(block, for_room=for_room)
-        block.owner.remove(block)
-        self.blocks -= 1
-        self.volume.delete(file_of(block))
-        self.persistence.note_change(block.owner.url)
+        self.eviction.remove(block)
+        if cached is not None:
+            cached.remove(block)
+        self.persistence.note_removal(block)
+        self.table.remove(block)
+        self.volume.delete(block)
+
+    def _take_out(self, url: str) -> None:
+        self._bare.pop(url, None)
+        if self._objects.pop(url, None) is None:
+            del self._held[url]
+
+    def _save(self, cached: CachedObject) -> None:
+        for block in cached.blocks():
+            self.persistence.note_change(block.slot)
+
+    def _row_at(self, slot: int) -> Row:
+        if (block := self.table.parts.get(slot)) is None:
+            return self.table.row(slot)
+        cached, url = self._objects[block.url], block.url
+        known = {} if cached.evidence is None or block.is_extent else cached.evidence.crcs
+        part = Part(cached.size, block.start, dict(known.get(block.index, {})))
+        file = block.file_id, block.length, block.crc32, digest_of(url_in(url)), len(url)
+        return Row(*file, cached.checked_at, *self.names.pack(url, cached.info), part)
+
+    def _restore_part(self, slot: int, row: Row) -> None:
+        assert row.part is not None
+        name, start = self.names.name_in(row), row.part.start
+        if (cached := self._objects.get(name)) is None:
+            cached = self._objects[name] = CachedObject(name, info_in(row), row.checked_at)
+        checks = cached.checked_at, row.checked_at
+        cached.checked_at = max(checks) if all(checks) else 0.0
+        is_extent = row.length < len(block_span(cached.size, start // BLOCK_BYTES))
+        cached.add(block := self.table.set_part(slot, cached.url, start, is_extent=is_extent))
+        if not is_extent:
+            cached.evidence = cached.evidence or Evidence({})
+            cached.evidence.crcs[block.index] = row.part.origin_crcs

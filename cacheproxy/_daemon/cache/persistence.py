@@ -1,84 +1,93 @@
 """Keeps the catalogue in step with the index, in batches and on a thread of its own."""
 
 import asyncio
-import hashlib
 import logging
 import sqlite3
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from cacheproxy._daemon.blocks import CachedObject
-from cacheproxy._daemon.store.catalogue import FAILURES, Catalogue, Row, pack_info
-from cacheproxy._protocol.access import origin_name
+from cacheproxy._daemon.blocks import Block
+from cacheproxy._daemon.cache.table import Table
+from cacheproxy._daemon.store.catalogue import Catalogue, Change
+from cacheproxy._daemon.store.database import FAILURES
+from cacheproxy._daemon.store.rows import SHARDS, Page, Row
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Begins the index's name for an object from another endpoint, which no URL can match.
-FOREIGN = "\0"
 _GATHER_S = 0.2
+# A page costs far more than a row, so a flow that touches every shard is gathered for longer.
+_GATHER_A_SHARD_S = 0.004
 _REST_AFTER_ERROR_S = 2.0
 _CLOSE_PATIENCE_S = 5.0
-_TAG_CHARS = 16
+_ROWS_A_TURN = 1024
+
+
+@dataclass(slots=True)
+class _Unsaved:
+    slots: set[int] = field(default_factory=set)
+    removed: list[int] = field(default_factory=list)
+    is_rewritten: bool = False
 
 
 class Persistence:
     def __init__(
         self,
-        objects: Mapping[str, CachedObject],
+        table: Table,
+        row_at: Callable[[int], Row],
         catalogue: Catalogue,
-        endpoints: Mapping[str, str],
         note_error: Callable[[BaseException], None],
     ) -> None:
         self.catalogue = catalogue
-        self._objects = objects
-        # While the index loads: the names whose rows are out of date or have been read already.
-        self.overtaken: set[str] | None = set()
-        self._tags = {
-            name: hashlib.sha256(endpoint.encode()).hexdigest()[:_TAG_CHARS]
-            for name, endpoint in endpoints.items()
-        }
+        # The shards whose rows have yet to come into the index.
+        self.unloaded: set[int] = set()
+        # While the index loads: has the rows removed that are out of date. False if that fails.
+        self.catch_up: Callable[[], Awaitable[bool]] | None = None
+        self._table = table
+        self._row_at = row_at
         self._note_error = note_error
         self._thread = ThreadPoolExecutor(1, "cacheproxy-catalogue")
-        self._changed: dict[str, None] = {}
+        self._unsaved: defaultdict[int, _Unsaved] = defaultdict(_Unsaved)
         self._has_changes = asyncio.Event()
         self._flushing = asyncio.Lock()
         self._is_broken = False
 
-    def key_of(self, name: str) -> bytes:
-        return (name[1:] if name[0] == FOREIGN else self._tag_of(name) + name).encode()
+    def note_change(self, slot: int) -> None:
+        self._unsaved[self._table.shards[slot]].slots.add(slot)
+        self._has_changes.set()
 
-    def name_of(self, key: bytes) -> str:
-        text = key.decode(errors="replace")
-        url = text[_TAG_CHARS:]
-        return url if url and self._tag_of(url) == text[:_TAG_CHARS] else FOREIGN + text
+    def note_removal(self, block: Block) -> None:
+        """Before its slot is another's."""
+        shard = self._table.shards[block.slot]
+        self._unsaved[shard].slots.discard(block.slot)
+        self.note_dropped_row(shard, block.file_id)
 
-    def note_change(self, name: str) -> None:
-        if not self._changed:
-            self._has_changes.set()
-        self._changed[name] = None
-        if self.overtaken is not None:
-            self.overtaken.add(name)
+    def note_dropped_row(self, shard: int, file_id: int) -> None:
+        self._unsaved[shard].removed.append(file_id)
+        self._has_changes.set()
+
+    def rebuild_shard(self, shard: int) -> None:
+        self._unsaved[shard].is_rewritten = True
+        self._has_changes.set()
 
     async def call(self, work: Callable[..., T], *arguments: Any) -> T | None:
         """Run a call of the catalogue's. None if it fails."""
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+            return await self.on_its_thread(work, *arguments)
         except FAILURES as error:
-            # A full or busy disk passes. Anything else is damage.
-            is_passing = isinstance(error, OSError) or (
-                isinstance(error, sqlite3.OperationalError)
-                and getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) != sqlite3.SQLITE_ERROR
-            )
-            if is_passing:
+            if is_passing(error):
                 self._note_error(error)
             elif not self._is_broken:
                 log.warning("the catalogue is damaged, and will be rebuilt: %s", error)
                 self.rebuild()
             return None
+
+    def on_its_thread(self, work: Callable[..., T], *arguments: Any) -> Awaitable[T]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
     def rebuild(self) -> None:
         """Have the next flush write a new catalogue from the index."""
@@ -89,48 +98,73 @@ class Persistence:
         while True:
             await self._has_changes.wait()
             await asyncio.sleep(_GATHER_S)
+            await asyncio.sleep(_GATHER_A_SHARD_S * len(self._unsaved))
             self._has_changes.clear()
-            if not await self.flush():
+            if not await self.save():
                 self._has_changes.set()
                 await asyncio.sleep(_REST_AFTER_ERROR_S)
 
     async def flush(self) -> bool:
-        """Write what has changed so far. False if the catalogue fails."""
+        """Make all that is known so far outlast a crash. False if the catalogue fails."""
+        has_caught_up = self.catch_up is None or await self.catch_up()
+        return await self.save() and has_caught_up
+
+    async def save(self) -> bool:
+        """Write what has changed in the index."""
         async with self._flushing:
-            if self._is_broken or not self.catalogue.is_open:
+            if self._is_broken or not self.catalogue.database.is_open:
                 if not await self.call(self.catalogue.start_afresh):
                     return False
-                self._is_broken, self._changed = False, dict.fromkeys(self._objects)
-            changed, self._changed = self._changed, {}
-            names = iter(changed)
-            is_written = False
-            try:
-                while batch := list(islice(names, self.catalogue.rows_a_batch)):
-                    rows = [(self.key_of(name), self._row(name)) for name in batch]
-                    if await self.call(self.catalogue.write, rows) is None:
-                        return False
-                is_written = True
-            finally:
+                self._start_afresh()
+            shards = iter(list(self._unsaved))
+            while taken := self._take_turn(shards):
+                is_written = False
+                try:
+                    is_written = bool(await self.call(self.catalogue.write, taken))
+                finally:
+                    if not is_written:
+                        self._put_back(taken)
                 if not is_written:
-                    self._changed |= changed
-                    self._has_changes.set()
+                    return False
             return True
 
     async def close(self) -> None:
-        closed = asyncio.wrap_future(self._thread.submit(self.catalogue.close))
+        closed = asyncio.wrap_future(self._thread.submit(self.catalogue.database.close))
         await asyncio.wait([closed], timeout=_CLOSE_PATIENCE_S)
         self._thread.shutdown(wait=False)
 
-    def _tag_of(self, url: str) -> str:
-        """That of the endpoint of the URL's own bucket."""
-        return self._tags.get(origin_name(self._tags, url), "")
+    def _start_afresh(self) -> None:
+        self._is_broken = False
+        self._unsaved.clear()
+        for shard in range(SHARDS):
+            if self._table.blocks_by_shard[shard]:
+                self.rebuild_shard(shard)
 
-    def _row(self, name: str) -> Row | None:
-        cached = self._objects.get(name)
-        if cached is None or not cached.has_blocks:
-            return None
-        files = [(block.index, block.file_id) for block in cached.blocks()]
-        # So that after a restart the whole can be checked with no block read again.
-        known = {} if cached.evidence is None else cached.evidence.crcs
-        crcs = [(index, *crc) for index, _ in files for crc in known.get(index, {}).items()]
-        return Row(pack_info(cached.info), cached.checked_at, files, crcs)
+    def _take_turn(self, shards: Iterator[int]) -> list[Change]:
+        changes, count, table = [], 0, self._table
+        for shard in shards:
+            unsaved = self._unsaved.pop(shard)
+            slots = table.slots(shard) if unsaved.is_rewritten else unsaved.slots
+            page = Page(list(map(self._row_at, slots)), unsaved.removed)
+            rows = None if shard in self.unloaded else table.blocks_by_shard[shard]
+            changes.append(Change(shard, page, rows, unsaved.is_rewritten))
+            if (count := count + len(page)) >= _ROWS_A_TURN:
+                break
+        return changes
+
+    def _put_back(self, changes: list[Change]) -> None:
+        for shard, page, _, was_rewritten in changes:
+            unsaved, file_ids = self._unsaved[shard], {row.file_id for row in page.rows}
+            unsaved.removed += page.removed
+            unsaved.is_rewritten |= was_rewritten
+            slots = self._table.slots(shard)
+            unsaved.slots.update(it for it in slots if self._table.file_ids[it] in file_ids)
+        self._has_changes.set()
+
+
+def is_passing(error: BaseException) -> bool:
+    """A full or busy disk passes. Anything else is damage."""
+    return isinstance(error, OSError) or (
+        isinstance(error, sqlite3.OperationalError)
+        and getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) != sqlite3.SQLITE_ERROR
+    )

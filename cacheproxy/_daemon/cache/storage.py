@@ -5,15 +5,15 @@ import logging
 from collections.abc import Callable
 
 from cacheproxy._daemon.cache.index import CacheIndex
+from cacheproxy._daemon.cache.names import Names
 from cacheproxy._daemon.cache.recovery import Recovery
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.origin.registry import cache_tag
-from cacheproxy._daemon.policy.eviction import EvictionPolicy
-from cacheproxy._daemon.policy.freshness import Freshness
 from cacheproxy._daemon.settings import ServiceSettings
 from cacheproxy._daemon.store.catalogue import Catalogue
 from cacheproxy._daemon.store.files import BlockFiles
 from cacheproxy._daemon.store.folder import Folder
+from cacheproxy._daemon.store.format1 import OldFolder
 from cacheproxy._daemon.store.space import SMALLEST_CAP_BYTES, Space
 from cacheproxy._daemon.store.volume import Volume
 from cacheproxy._daemon.tasks import Tasks, ends_within
@@ -29,7 +29,6 @@ class Storage:
     def __init__(
         self,
         settings: ServiceSettings,
-        freshness: Freshness,
         counters: Counters,
         clock: Callable[[], float],
     ) -> None:
@@ -50,9 +49,9 @@ class Storage:
             BlockFiles(folder.blocks, folder.folder_mode, folder.file_mode), space, counters
         )
         catalogue = Catalogue(folder.catalogue, space.journal_bytes)
-        eviction = EvictionPolicy(planned=settings.eviction == "planned")
-        self.cache = CacheIndex(volume, eviction, catalogue, self.endpoints, counters, clock)
-        self.recovery = Recovery(self.cache, freshness, clock)
+        names, planned = Names(self.endpoints), settings.eviction == "planned"
+        self.cache = CacheIndex(volume, catalogue, names, counters, clock, planned=planned)
+        self.recovery = Recovery(self.cache, OldFolder(folder.path), self._tasks, clock)
 
     async def open(self) -> None:
         self._tasks.keep_running(self.cache.volume.run)
@@ -61,8 +60,7 @@ class Storage:
         await self._admit_if_ready()
 
     async def load(self) -> None:
-        await self.recovery.load()
-        await self._admit_if_ready()
+        await self.recovery.load(self._admit_if_ready)
         await self.keep_house()
 
     async def keep_house(self) -> None:
@@ -100,11 +98,12 @@ class Storage:
             self._is_locked_out = False
             self.cache.persistence.rebuild()
             await self.cache.persistence.flush()
-            await self.recovery.reconcile_again()
+            if not self.recovery.is_loading:
+                await self.recovery.reconcile()
             await self._admit_if_ready()
 
     def _reopen_unless_intact(self) -> bool:
-        if self.folder.is_intact() and not self.cache.persistence.catalogue.is_removed():
+        if self.folder.is_intact() and not self.cache.persistence.catalogue.database.is_removed():
             return False
         self.folder.open()
         return True

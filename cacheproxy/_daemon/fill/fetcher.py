@@ -6,13 +6,15 @@ budget, and readers take from there until the block is on the disk.
 
 import asyncio
 import time
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from math import inf
 
 from cacheproxy._daemon.access import AllowedUrl
-from cacheproxy._daemon.blocks import CachedObject, block_length
+from cacheproxy._daemon.blocks import CachedObject, block_span, covers
 from cacheproxy._daemon.cache.index import CacheIndex, Reservation
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.fill.fill import Fill
@@ -44,6 +46,8 @@ _MEMORY_SHARE_OF_DEADLINE = 0.5
 # How long a block that found no room on the disk stays in memory for its readers.
 _LINGER_S = 2.0
 _TRIES_FOR_MEMORY = 3
+# Of one block. Beyond so many, the whole of it is fetched.
+_MOST_EXTENTS = 256
 
 
 @dataclass(eq=False)
@@ -58,56 +62,62 @@ class Fetcher:
     def __post_init__(self) -> None:
         self.verifier = Verifier(self._cache, self._revalidator, self.origins, self._held)
         self.workers = Workers(self.origins, self._cache.volume, self.memory)
-        self._fills: dict[tuple[CachedObject, int], Fill] = {}
+        # By object and block.
+        self._fills: dict[tuple[CachedObject, int], list[Fill]] = {}
         self._lingering: dict[Fill, asyncio.TimerHandle] = {}
         # When a fill last received bytes or gave its memory back, on the monotonic clock.
         self._moved_at = 0.0
 
     def __len__(self) -> int:
-        return len(self._fills) - len(self._lingering)
+        return sum(map(len, self._fills.values())) - len(self._lingering)
 
-    def get(self, cached: CachedObject, index: int) -> Fill | None:
-        return self._fills.get((cached, index))
+    def get(self, cached: CachedObject, wanted: range) -> Fill | None:
+        """A fill that brings these bytes, which lie within one block."""
+        for fill in self._fills.get((cached, wanted.start // BLOCK_BYTES), ()):
+            if covers(fill.span, wanted):
+                return fill
+        return None
 
-    def is_missing(self, cached: CachedObject, index: int) -> bool:
-        return cached.block(index) is None and (cached, index) not in self._fills
+    def is_missing(self, cached: CachedObject, wanted: range) -> bool:
+        return cached.covering(wanted) is None and self.get(cached, wanted) is None
 
     def join(
-        self, url: AllowedUrl, cached: CachedObject, index: int, reservation: Reservation
+        self, url: AllowedUrl, cached: CachedObject, span: range, reservation: Reservation
     ) -> Fill:
-        """The fill of a block that is not cached. It begins now unless it is under way."""
-        for fill in self.expect(cached, range(index, index + 1), reservation):
+        """The fill of bytes that are not cached. It begins now unless it is under way."""
+        if len(cached.extents(index := span.start // BLOCK_BYTES)) >= _MOST_EXTENTS:
+            span = block_span(cached.size, index)
+        if (fill := self.get(cached, span)) is None:
+            fill = self._begin(cached, span, reservation)
             self._tasks.spawn(self.run(url, [fill], None))
-        return self._fills[cached, index]
+        return fill
 
     def start_ahead(
-        self, url: AllowedUrl, cached: CachedObject, index: int, priority: Priority
+        self, url: AllowedUrl, cached: CachedObject, span: range, priority: Priority
     ) -> bool:
-        """Fetch a missing block if there is memory to spare just now."""
-        length = block_length(cached.size, index)
-        if not self.memory.try_take(length, background=True):
+        """Fetch missing bytes if there is memory to spare just now."""
+        if not self.memory.try_take(len(span), background=True):
             return False
-        self.join(url, cached, index, Reservation(priority, ahead=True)).body = b""
+        fill = self._begin(cached, span, Reservation(priority, ahead=True))
+        fill.body = b""
+        self._tasks.spawn(self.run(url, [fill], None))
         return True
 
-    def expect(self, cached: CachedObject, indexes: range, reservation: Reservation) -> list[Fill]:
-        """Fills for ``run``, for as many of the blocks in a row as are missing."""
-        fills: list[Fill] = []
-        for index in indexes:
-            if not self.is_missing(cached, index):
-                break
-            length = block_length(cached.size, index)
-            fills.append(Fill(cached, index, length, reservation, reservation.ahead))
-            self._fills[cached, index] = fills[-1]
-        return fills
+    def expect(
+        self, cached: CachedObject, spans: Iterable[range], reservation: Reservation
+    ) -> list[Fill]:
+        """Fills for ``run``, for as many of the spans in a row as are missing."""
+        missing = takewhile(partial(self.is_missing, cached), spans)
+        return [self._begin(cached, span, reservation) for span in missing]
 
     def take(self, cached: CachedObject | None, result: FillResult, priority: Priority) -> bool:
         """Take the first block of ``cached`` from a worker. True if that is all, and is cached."""
         file, reservation = result.file, Reservation(priority, ahead=True)
         if cached is not None and file is not None and cached.size <= BLOCK_BYTES:
             reservation.note_fetched(file.length)
-            return self._cache.commit(cached, 0, file, priority.job, prefetched=True)
-        for fill in () if cached is None else self.expect(cached, range(1), reservation):
+            return self._cache.commit(cached, 0, file, priority.job, prefetched=True) is not None
+        first = [block_span(result.info.size, 0)]
+        for fill in () if cached is None else self.expect(cached, first, reservation):
             fill.file, file = file, None
             # Without memory, the bytes would wait outside the budget.
             source = result if self._take_memory_now(fill) or fill.file else None
@@ -170,6 +180,11 @@ class Fetcher:
         for fill in list(self._lingering):
             self._discard(fill)
 
+    def _begin(self, cached: CachedObject, span: range, reservation: Reservation) -> Fill:
+        fill = Fill(cached, span, reservation, reservation.ahead)
+        self._fills.setdefault((cached, fill.index), []).append(fill)
+        return fill
+
     async def _fetch(
         self, url: AllowedUrl, fill: Fill, transfer: Transfer | None, together: list[Fill]
     ) -> tuple[FillResult | None, Transfer | None]:
@@ -221,13 +236,13 @@ class Fetcher:
         known, on_bytes = fill.cached.info, partial(self._note_bytes, fill)
         client, result, after = self.origins.client(url), None, None
         if transfer is not None:
-            result = await run_fill(transfer, known, fill.index, on_bytes)
+            result = await run_fill(transfer, known, fill.span, on_bytes)
         elif self._suits_a_worker(fill):
             result = await self._in_a_worker(client, fill)
             after = client.no_failures(1 - WORKERS_SHARE_OF_DEADLINE)
         if result is None:
-            with closing(await open_block(client, url, known, fill.index, after)) as own:
-                result = await run_fill(own, known, fill.index, on_bytes)
+            with closing(await open_block(client, url, known, fill.span, after)) as own:
+                result = await run_fill(own, known, fill.span, on_bytes)
         # What was learned during the fill is newer than its answer.
         if result.info != known and fill.cached.info == known:
             self._revalidator.enrich(fill.cached, result.info)
@@ -249,7 +264,7 @@ class Fetcher:
             elif result and result.file:
                 self._cache.volume.delete(result.file)
 
-        order = FillOrder(fill.cached.url, fill.length, fill.index, fill.cached.info)
+        order = FillOrder(fill.cached.url, fill.length, fill.span.start, fill.cached.info)
         self.workers.submit(client, order, on_end)
         patience_s = WORKERS_SHARE_OF_DEADLINE * client.settings.read_deadline_s
         try:
@@ -270,8 +285,10 @@ class Fetcher:
         fill.reservation.note_fetched(fill.length)
         if result.file is None:
             fill.body = result.body
-        is_small = cached.size <= BLOCK_BYTES
-        may_store = is_small or await self.verifier.accept(url, cached, fill.index, result.crcs)
+        is_of_whole = cached.size > BLOCK_BYTES and not fill.is_extent
+        may_store = not is_of_whole or await self.verifier.accept(
+            url, cached, fill.index, result.crcs
+        )
         if fill.file is None:
             fill.available, fill.is_whole = fill.length, True
             if fill.holders:
@@ -279,7 +296,7 @@ class Fetcher:
         return may_store
 
     def _held(self, cached: CachedObject, index: int) -> Held:
-        fill = self.get(cached, index)
+        fill = self.get(cached, block_span(cached.size, index))
         if fill is None or not fill.has_arrived:
             return cached.block(index)
         return cached.block(index) or fill.file or fill.body
@@ -297,9 +314,9 @@ class Fetcher:
             self._counters.uncached_bytes += fill.length
         else:
             job = priority.job if fill.read is None else fill.read.plan.job
-            fill.is_stored = cache.commit(
-                cached, fill.index, file, job, fill.read, prefetched=fill.prefetched
-            )
+            start, is_ahead = fill.span.start, fill.prefetched
+            block = cache.commit(cached, start, file, job, fill.read, prefetched=is_ahead)
+            fill.is_stored = block is not None
 
     def _end(self, fill: Fill) -> None:
         if fill.has_ended:
@@ -322,7 +339,9 @@ class Fetcher:
             self._discard(fill)
 
     def _discard(self, fill: Fill) -> None:
-        del self._fills[fill.cached, fill.index]
+        self._fills[key := (fill.cached, fill.index)].remove(fill)
+        if not self._fills[key]:
+            del self._fills[key]
         if (timer := self._lingering.pop(fill, None)) is not None:
             timer.cancel()
         self._give_back_memory(fill)

@@ -5,10 +5,10 @@ import time
 from dataclasses import dataclass, field
 from math import inf
 
-from cacheproxy._daemon.blocks import CachedObject
+from cacheproxy._daemon.blocks import CachedObject, StoredFile, block_span
 from cacheproxy._daemon.cache.index import Reservation
 from cacheproxy._daemon.policy.plan import Expected
-from cacheproxy._daemon.store.files import StoredFile
+from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import CacheProxyError
 from cacheproxy._protocol.urls import shown
 
@@ -20,8 +20,7 @@ class _NoMemoryError(CacheProxyError):
 @dataclass(slots=True, eq=False)
 class Fill:
     cached: CachedObject
-    index: int
-    length: int
+    span: range
     reservation: Reservation
     prefetched: bool
     # None until it has its memory, and again once it has given that back.
@@ -45,6 +44,18 @@ class Fill:
     blocked_at: float = inf
     _blocked_readers: int = 0
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def index(self) -> int:
+        return self.span.start // BLOCK_BYTES
+
+    @property
+    def length(self) -> int:
+        return len(self.span)
+
+    @property
+    def is_extent(self) -> bool:
+        return self.span != block_span(self.cached.size, self.index)
 
     def announce(self) -> None:
         self._changed.set()

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cacheproxy._daemon.access import AllowedUrl
-from cacheproxy._daemon.blocks import CachedObject, block_count
+from cacheproxy._daemon.blocks import CachedObject, block_count, block_span, overlap
 from cacheproxy._daemon.cache.index import CacheIndex, Reservation
 from cacheproxy._daemon.cache.recovery import Recovery
 from cacheproxy._daemon.counters import ReadResult
@@ -47,9 +47,9 @@ OnAnswer = Callable[[CachedObject | None, FillResult | None], None]
 
 
 class Extent(NamedTuple):
-    """The block that is needed first."""
+    """What is needed first: these bytes, within one block. They may pass the object's end."""
 
-    block: int
+    span: range
     # All of the object is needed, and it is likely to be small.
     at_once: bool
     reservation: Reservation
@@ -148,6 +148,10 @@ class Finder:
         if text not in self._revalidator.pending:
             self._tasks.spawn(self._ask(url, text, None)[1])
 
+    @property
+    def is_loading(self) -> bool:
+        return self._recovery.is_loading
+
     def is_unknown(self, text: str) -> bool:
         """Whether nothing is cached, under way or in doubt for the key."""
         return not (
@@ -178,9 +182,9 @@ class Finder:
 
     def _has_what_is_wanted(self, text: str, extent: Extent | None) -> bool:
         cached = self._cache.get(text)
-        if cached is None or extent is None or extent.block >= block_count(cached.size):
+        if cached is None or extent is None or extent.span.start >= max(1, cached.size):
             return cached is not None
-        return not self._fetcher.is_missing(cached, extent.block)
+        return not self._fetcher.is_missing(cached, overlap(extent.span, range(cached.size)))
 
     async def _run(
         self, url: AllowedUrl, text: str, check: PendingCheck, extent: Extent | None
@@ -191,13 +195,10 @@ class Finder:
             info, transfer = await self._answer(url, check, extent)
             self._revalidator.conclude(text, check, info)
             # If it keeps changing, those who asked get this version, and nobody else does.
-            cached = check.cached or CachedObject.of(text, info, 0.0, 0.0)
+            cached = check.cached or CachedObject(text, info, 0.0)
             check.cached, check.wants_body = cached, transfer is not None
             if transfer is not None and extent is not None:
-                count = block_count(cached.size)
-                goes_on = extent.at_once and count <= _MOST_BLOCKS_IN_ONE_ANSWER
-                indexes = range(count) if goes_on else range(extent.block, extent.block + 1)
-                fills = self._fetcher.expect(cached, indexes, extent.reservation)
+                fills = self._fetcher.expect(cached, _spans(extent, info.size), extent.reservation)
         except BaseException as error:
             self._revalidator.conclude(text, check, None)
             check.error = shareable(error)
@@ -238,11 +239,21 @@ class Finder:
         self, url: AllowedUrl, extent: Extent | None
     ) -> tuple[ObjectInfo, Transfer | None]:
         if extent is not None:
-            start = extent.block * BLOCK_BYTES
             # The answer to a range has no checksum, which would cost a small object a second
             # request. If the object proves large, the answer is dropped after the wanted blocks.
-            end = None if extent.at_once or extent.may_be_all else start + BLOCK_BYTES
+            end = None if extent.at_once or extent.may_be_all else extent.span.stop
             with suppress(RangeNotSatisfiableError):
-                transfer = await Transfer.begin(self._origins.client(url), url, start, end)
+                transfer = await Transfer.begin(
+                    self._origins.client(url), url, extent.span.start, end
+                )
                 return transfer.info, transfer
         return await self._origins.client(url).stat(url), None
+
+
+def _spans(extent: Extent, size: int) -> list[range]:
+    """What is taken from the answer to a request for ``extent``."""
+    if extent.at_once and block_count(size) <= _MOST_BLOCKS_IN_ONE_ANSWER:
+        return [block_span(size, index) for index in range(block_count(size))]
+    span = overlap(extent.span, range(size))
+    # A small object is only ever cached whole.
+    return [span] if size > BLOCK_BYTES or len(span) == size else []

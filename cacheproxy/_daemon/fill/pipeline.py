@@ -10,13 +10,12 @@ from contextlib import closing
 from typing import NamedTuple
 
 from cacheproxy._daemon.access import AllowedUrl
-from cacheproxy._daemon.blocks import block_length
+from cacheproxy._daemon.blocks import StoredFile
 from cacheproxy._daemon.fill.checksums import CRC_NAMES, Checksum, Digest
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.client import Failures, OriginClient
 from cacheproxy._daemon.origin.refusals import changed
 from cacheproxy._daemon.origin.transfer import Transfer
-from cacheproxy._daemon.store.files import StoredFile
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import IntegrityError
 
@@ -40,27 +39,25 @@ async def open_block(
     client: OriginClient,
     url: AllowedUrl,
     known: ObjectInfo,
-    index: int,
+    span: range,
     after: Failures | None = None,
 ) -> Transfer:
-    start = index * BLOCK_BYTES
-    end = start + block_length(known.size, index)
-    return await Transfer.begin(client, url, start, end, known, after)
+    return await Transfer.begin(client, url, span.start, span.stop, known, after)
 
 
 async def run_fill(
-    transfer: Transfer, known: ObjectInfo, index: int, on_bytes: OnBytes | None, retries: int = 0
+    transfer: Transfer, known: ObjectInfo, span: range, on_bytes: OnBytes | None, retries: int = 0
 ) -> FillResult:
     """Take a block from ``transfer``, which stands at its start and stays open."""
     try:
-        return await _receive(transfer, known, index, on_bytes)
+        return await _receive(transfer, known, span, on_bytes)
     except IntegrityError:
         # Nothing of a small object is served before it is verified, so it can start again.
         if known.size > BLOCK_BYTES or retries == _CORRUPT_RETRIES:
             raise
     transfer.client.counters.retries += 1
-    with closing(await open_block(transfer.client, transfer.url, known, index)) as again:
-        return await run_fill(again, known, index, on_bytes, retries + 1)
+    with closing(await open_block(transfer.client, transfer.url, known, span)) as again:
+        return await run_fill(again, known, span, on_bytes, retries + 1)
 
 
 def digest_for(info: ObjectInfo) -> Digest:
@@ -102,9 +99,9 @@ async def verify_small(
 
 
 async def _receive(
-    transfer: Transfer, known: ObjectInfo, index: int, on_bytes: OnBytes | None
+    transfer: Transfer, known: ObjectInfo, span: range, on_bytes: OnBytes | None
 ) -> FillResult:
-    info, length = fullest(transfer.info, known), block_length(known.size, index)
+    info, length = fullest(transfer.info, known), len(span)
     digest = digest_for(info)
     # A small object most often arrives in one piece, which then needs no copy.
     body: bytes | bytearray = await transfer.read(length) if length else b""

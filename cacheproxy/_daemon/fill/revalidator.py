@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from cacheproxy._daemon.blocks import CachedObject
+from cacheproxy._daemon.blocks import Block, CachedObject
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.model import ObjectInfo
-from cacheproxy._daemon.policy.freshness import Freshness, is_fresh
+from cacheproxy._daemon.policy.freshness import Freshness
 
 # Among conflicts: the key was absent, or was changed to we know not what.
 ABSENT = ""
@@ -51,11 +51,20 @@ class Revalidator:
         self._counters = counters
 
     def lookup(self, url: str, now: float, job_began_at: float | None) -> CachedObject | None:
-        """The cached version, if it may be served as it is. Every hit is decided here."""
+        """The cached version, if it may be served as it is."""
         cached = self._cache.get(url)
-        if cached is None or not is_fresh(cached, now, job_began_at) or url in self.in_doubt:
+        if cached is None or url in self.in_doubt:
             return None
-        return cached
+        times = cached.info.modified_at, cached.checked_at, now, job_began_at
+        return cached if self._freshness.holds(url, *times) else None
+
+    def lookup_small(self, url: str, now: float, job_began_at: float | None) -> Block | None:
+        """The same for the block of a small object that is on the disk."""
+        block, table = self._cache.small_block(url), self._cache.table
+        if block is None or url in self.in_doubt:
+            return None
+        times = table.modified_s[block.slot], table.checked_at[block.slot], now, job_began_at
+        return block if self._freshness.holds(url, *times) else None
 
     def begin(self, url: str, asked_at: float, *, wants_body: bool) -> PendingCheck:
         check = PendingCheck(asked_at, wants_body=wants_body)
@@ -90,11 +99,10 @@ class Revalidator:
         if cached is not None:
             if cached.size == info.size and cached.info.version == info.version:
                 self.enrich(cached, info)
-                self._confirm(cached, info, asked_at)
+                self._confirm(cached, asked_at)
                 return cached
             self.lose(cached)
-        trust_s = self._freshness.trust_s(url, info.modified_at, asked_at)
-        cached = CachedObject.of(url, info, asked_at, trust_s)
+        cached = CachedObject(url, info, asked_at)
         self._cache.insert(cached)
         return cached
 
@@ -121,7 +129,7 @@ class Revalidator:
                 return False  # The listing may be older than what raised the doubt.
             if listed.complete:
                 self.enrich(cached, listed)
-            self._confirm(cached, info, asked_at)
+            self._confirm(cached, asked_at)
             return True
         elif listed.version:
             # The same bytes were written again, perhaps with other headers.
@@ -140,8 +148,7 @@ class Revalidator:
                 headers=info.headers or known.headers,
             )
         if info != known:
-            cached.describe(info)
-            self._cache.save(cached)
+            self._cache.describe(cached, info)
         return info
 
     def lose(self, cached: CachedObject) -> None:
@@ -153,15 +160,11 @@ class Revalidator:
 
     def distrust(self, cached: CachedObject) -> None:
         """Keep its bytes, and ask the origin before serving them again."""
-        cached.checked_at = cached.trusted_for_s = 0.0
-        self._cache.save(cached)
+        self._cache.note_check(cached, 0.0)
 
     def forget(self, url: str) -> None:
         self.note_conflict(url, UNKNOWN)
-        if (cached := self._cache.get(url)) is not None:
-            self._cache.drop(cached)
-        elif self._cache.persistence.overtaken is not None:
-            self._cache.persistence.note_change(url)
+        self._cache.forget(url)
 
     def doubt(self, url: str) -> None:
         """Like ``forget``, but the bytes stay until the origin says otherwise."""
@@ -183,11 +186,6 @@ class Revalidator:
         for check in self.pending.get(url, ()):
             check.conflicts.add(version)
 
-    def _confirm(self, cached: CachedObject, info: ObjectInfo, asked_at: float) -> None:
+    def _confirm(self, cached: CachedObject, asked_at: float) -> None:
         if asked_at > cached.checked_at:
-            was_doubted = not cached.checked_at
-            cached.checked_at = asked_at
-            cached.trusted_for_s = self._freshness.trust_s(cached.url, info.modified_at, asked_at)
-            # Other rechecks are not worth a write: at worst a restart repeats them.
-            if was_doubted:
-                self._cache.save(cached)
+            self._cache.note_check(cached, asked_at)

@@ -10,17 +10,24 @@ from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from cacheproxy._daemon.access import AllowedUrl
-from cacheproxy._daemon.blocks import Block, CachedObject, Evidence, block_count, block_length
-from cacheproxy._daemon.cache.index import CacheIndex, file_of
+from cacheproxy._daemon.blocks import (
+    Block,
+    CachedObject,
+    Evidence,
+    StoredFile,
+    block_count,
+    block_length,
+)
+from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.fill.checksums import CRC_NAMES, Checksum, Digest, combined, mismatch
 from cacheproxy._daemon.fill.pipeline import with_checksums
 from cacheproxy._daemon.fill.revalidator import Revalidator
 from cacheproxy._daemon.origin.registry import Origins
-from cacheproxy._daemon.store.files import DamagedBlockError, StoredFile
+from cacheproxy._daemon.store.files import DamagedBlockError
 from cacheproxy._protocol.errors import IntegrityError
 
 # Where a block is. One that was streamed to its reader, or has been evicted, is nowhere.
-Held = Block | StoredFile | bytes | bytearray | None
+Held = StoredFile | bytes | bytearray | None
 
 
 @dataclass(eq=False)
@@ -41,7 +48,9 @@ class Verifier:
 
         Raises ``IntegrityError`` if the block, or with it the whole object, proves wrong.
         """
-        evidence = cached.evidence or Evidence({stored.index: {} for stored in cached.blocks()})
+        evidence = cached.evidence or Evidence(
+            {stored.index: {} for stored in cached.whole_blocks()}
+        )
         cached.evidence = evidence
         try:
             async with self._judging.setdefault(cached, asyncio.Lock()):
@@ -84,10 +93,10 @@ class Verifier:
         return True
 
     async def _bytes_of(self, held: Held) -> bytes | bytearray | None:
-        if not isinstance(held, Block | StoredFile):
+        if not isinstance(held, StoredFile):
             return held
         try:
-            return await self._cache.volume.read(file_of(held) if isinstance(held, Block) else held)
+            return await self._cache.volume.read(held)
         except (OSError, DamagedBlockError) as error:
             if isinstance(held, Block):
                 self._cache.note_unreadable(held, error)

@@ -10,14 +10,19 @@ Room comes first from what nobody has touched lately, then from whoever holds fa
 fair share, then from spent blocks, and only then from the due block that is needed last.
 """
 
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import count
 
-from cacheproxy._daemon.blocks import NOT_DUE, Block, CachedObject
+from cacheproxy._daemon.blocks import Block
+from cacheproxy._daemon.columns import grow, widened
 from cacheproxy._daemon.model import Entry
-from cacheproxy._daemon.policy.plan import Expected, Job, entry_blocks
-from cacheproxy._daemon.policy.recency import Recency
+from cacheproxy._daemon.policy.due import Due
+from cacheproxy._daemon.policy.plan import Expected, Job
+from cacheproxy._daemon.policy.recency import Links, Recency, Untouched
 
+_NOT_DUE = -1
 _INDEX_BITS = 24
 # Counted on top of a block's bytes, so that tiny objects have a weight too.
 FILE_WEIGHT_BYTES = 4096
@@ -26,6 +31,8 @@ _PRESUMED_DEAD_S = 120.0
 # For a job whose client has stopped showing itself.
 DESERTED_AFTER_S = 10.0
 _FAR = 2**40
+_SLOTS_TO_GROW_BY = 1024
+_LONG_AGO = -1e30
 
 
 @dataclass(slots=True)
@@ -40,22 +47,52 @@ class Priority:
     may_evict_due: bool = True
 
 
+@dataclass(slots=True, eq=False)
+class _Holding:
+    """The blocks that a job needs next, and those that it has read."""
+
+    job: Job
+    number: int
+    due: Due
+    spent: Recency
+    # When the job began, as ``_used_at`` counts.
+    began_at: float
+
+
 class EvictionPolicy:
-    def __init__(self, *, planned: bool = True) -> None:
+    def __init__(self, block_at: Callable[[int], Block], now: float, *, planned: bool) -> None:
+        self._block_at = block_at
         # Without planning, blocks still belong to jobs, but all stay in the one LRU order.
         self._planned = planned
         self.jobs: dict[str, Job] = {}
-        self._closed: list[Job] = []
-        self._lru = Recency()
+        # With those of closed jobs, until their blocks are ranked anew.
+        self._holdings: dict[Job, _Holding] = {}
+        self._by_number: dict[int, _Holding] = {}
         self._unplanned_bytes = 0
+        self._began_at = now
+
+        # By slot. It was fetched ahead of a read that has not come yet.
+        self.prefetched = array("B")
+        # Since the policy began, which is exact enough in four bytes.
+        self._used_at = array("f")
+        self._holders = array("B")
+        self._ranks = array("q")
+        self._links = Links()
+        self._lru = Recency(self._links)
+        self._untouched = Untouched(self._ranks)
 
     def open_job(self, job: Job) -> None:
         self.jobs[job.name] = job
+        if job not in self._holdings:
+            number = next(it for it in count(1) if it not in self._by_number)
+            self._holders = widened(self._holders, [number])
+            began_at = array("f", [job.began_at - self._began_at])[0]
+            holding = _Holding(job, number, Due(self._ranks), Recency(self._links), began_at)
+            self._holdings[job] = self._by_number[number] = holding
 
     def close_job(self, job: Job) -> None:
         """Its plans have been retired."""
         del self.jobs[job.name]
-        self._closed.append(job)
 
     def expect(self, read: Entry, index: int, job_name: str | None) -> Expected | None:
         """The entry that a read stands for: in the named job, or in whichever is nearest to it."""
@@ -76,101 +113,155 @@ class EvictionPolicy:
             return nearest
         return nearest._replace(since=since)
 
+    def is_due(self, block: Block) -> bool:
+        return self._ranks[block.slot] >= 0
+
+    def unused_for_s(self, block: Block, now: float) -> float:
+        return now - self._began_at - self._used_at[block.slot]
+
     def add(
-        self, block: Block, now: float, job: Job | None = None, read: Expected | None = None
+        self,
+        block: Block,
+        now: float,
+        job: Job | None = None,
+        read: Expected | None = None,
+        *,
+        prefetched: bool = False,
     ) -> None:
         """Take in a block that was fetched for ``job``, and perhaps ``read`` already."""
-        block.used_at = now
+        slot = block.slot
+        if slot >= len(self._ranks):
+            self._grow(slot + _SLOTS_TO_GROW_BY)
+        self._used_at[slot], self.prefetched[slot] = now - self._began_at, prefetched
+        self._ranks[slot] = _NOT_DUE
         if not self._planned:
-            self._lru.add_newest(block)
+            self._lru.add_newest(slot)
         self._place(block, now, job, read)
 
-    def remove(self, block: Block, *, for_room: bool = True) -> None:
+    def restore(self, slots: range, places: "array[int]", size: int) -> None:
+        """Take in new slots of ``size`` bytes together, by their rising ``places`` at a stop."""
+        self._grow(slots.stop)
+        self._used_at[slots.start : slots.stop] = array("f", [_LONG_AGO]) * len(slots)
+        self._untouched.add(slots, places)
+        self._unplanned_bytes += size + len(slots) * FILE_WEIGHT_BYTES
+
+    def make_oldest(self, block: Block) -> None:
+        """For a block that was just added, but is from before the start."""
+        if not self._holders[block.slot]:
+            self._used_at[block.slot] = _LONG_AGO
+            self._lru.remove(block.slot)
+            self._lru.add_oldest(block.slot)
+
+    def note_loss(self, block: Block, *, for_room: bool) -> None:
         """Every job that has yet to read the block will fetch it again."""
-        if block.rank != NOT_DUE:
-            for job in self.jobs.values():
-                job.note_loss(block.owner.url, block.index, for_room=for_room)
+        for job in self.jobs.values():
+            job.note_loss(block, for_room=for_room)
+
+    def remove(self, block: Block) -> None:
         self._detach(block)
         if not self._planned:
-            self._lru.remove(block)
+            self._lru.remove(block.slot)
 
     def note_read(self, block: Block, now: float, read: Expected | None, *, to_end: bool) -> None:
-        if block.rank != NOT_DUE and _is_lead(block):
-            block.job.lead_bytes -= block.length + FILE_WEIGHT_BYTES
-        block.used_at, block.prefetched = now, False
-        if block.job is None or not self._planned:
-            self._lru.remove(block)
-            self._lru.add_newest(block)
+        slot = block.slot
+        if self.prefetched[slot] and self._ranks[slot] >= 0 and self._is_lead(slot):
+            self._by_number[self._holders[slot]].job.lead_bytes -= block.length + FILE_WEIGHT_BYTES
+        self._used_at[slot], self.prefetched[slot] = now - self._began_at, False
+        if self._ranks[slot] < _NOT_DUE:
+            self._ranks[slot] = _NOT_DUE
+            self._lru.add_newest(slot)
+        elif not (self._holders[slot] and self._planned):
+            self._lru.remove(slot)
+            self._lru.add_newest(slot)
         if read is not None and to_end:
             self._detach(block)
             self._place(block, now, read.plan.job, read)
 
-    def claim(self, uses: Iterable[tuple[int, Entry, CachedObject]], job: Job, now: float) -> None:
-        """Rank cached objects by uses at these positions, unless they have sooner ones."""
+    def claim(self, uses: Iterable[tuple[int, Block]], job: Job, now: float) -> None:
+        """Rank blocks by uses at these positions, unless they have sooner ones."""
+        ranks, holding = self._ranks, self._holdings[job]
         # Where none of the job's own ranks is void, they compare as they are.
         lowest_rank = _FAR << _INDEX_BITS if job.void else job.floor << _INDEX_BITS
-        for position, entry, cached in uses:
-            wanted = None if isinstance(entry, str) else entry_blocks(entry)
-            blocks = cached.blocks() if wanted is None else filter(None, map(cached.block, wanted))
-            for block in blocks:
-                if block.job is job and lowest_rank <= block.rank < (position + 1) << _INDEX_BITS:
-                    continue
-                if block.rank == NOT_DUE or not _is_due_by(block, job, position, now):
-                    self._detach(block)
-                    self._attach(block, job, position)
-
-    def make_oldest(self, block: Block) -> None:
-        """For restoring a saved order. A block that has been used since keeps its place."""
-        if block.job is None and not block.used_at:
-            self._lru.remove(block)
-            self._lru.add_oldest(block)
+        for position, block in uses:
+            is_own, rank = self._holders[block.slot] == holding.number, ranks[block.slot]
+            if is_own and lowest_rank <= rank < (position + 1) << _INDEX_BITS:
+                continue
+            if rank < 0 or not self._is_due_by(block.slot, job, position, now):
+                self._detach(block)
+                self._attach(block, holding, position)
 
     def tidy(self, now: float, limit: int) -> bool:
         """Rank up to ``limit`` blocks that were skipped or lost their job. True if more wait."""
-        for job in (*self._closed, *self.jobs.values()):
-            while (block := self._misplaced(job)) is not None:
+        for holding in sorted(self._holdings.values(), key=lambda it: self._is_open(it.job)):
+            while slot := self._misplaced(holding):
                 if limit == 0:
                     return True
                 limit -= 1
-                self._detach(block)
-                self._place(block, now, job, None)
-        self._closed.clear()
+                self._detach(block := self._block_at(slot))
+                self._place(block, now, holding.job, None)
+            if not self._is_open(holding.job):
+                del self._holdings[holding.job], self._by_number[holding.number]
         return False
 
     def victim(self, priority: Priority, capacity_bytes: int, now: float) -> Block | None:
         """A block that the caller must remove."""
         if not priority.may_evict:
             return None
-        if not self._planned or not (self.jobs or self._closed):
-            return self._lru.oldest
-        self.tidy(now, 4)
-        victim = self._unused(priority, now) or self._spare(priority, capacity_bytes)
-        if victim is None and priority.may_evict_due:
-            return self._needed_last(priority, now)
-        return victim
+        if not self._planned or not self._holdings:
+            slot = self._oldest
+        else:
+            self.tidy(now, 4)
+            slot = self._unused(priority, now) or self._spare(priority, capacity_bytes)
+            if not slot and priority.may_evict_due:
+                slot = self._needed_last(priority, now)
+        return self._block_at(slot) if slot else None
 
-    def by_recency(self) -> Iterator[Block]:
-        """Every block, roughly from the least to the most recently used."""
+    def places(self, first: int) -> "array[int]":
+        """By slot, for ``restore``. Those that were used since the start count from ``first``."""
+        places = array("q", map((-2).__sub__, self._ranks))
+        for place, slot in enumerate(self._used_slots(), first):
+            places[slot] = place
+        return places
+
+    @property
+    def has_used_any(self) -> bool:
+        return next(self._used_slots(), 0) > 0
+
+    @property
+    def _oldest(self) -> int:
+        return self._untouched.oldest or self._lru.oldest
+
+    def _used_slots(self) -> Iterator[int]:
+        """Roughly from the least to the most recently used."""
         yield from self._lru
         if self._planned:
-            for job in (*self._closed, *self.jobs.values()):
-                yield from job.spent
-                yield from job.due.values()
+            for holding in sorted(self._holdings.values(), key=lambda it: self._is_open(it.job)):
+                yield from holding.spent
+                yield from holding.due
 
-    def _unused(self, priority: Priority, now: float) -> Block | None:
-        oldest = self._lru.oldest
+    def _grow(self, length: int) -> None:
+        grow(self._used_at, length)
+        links = self._links
+        for column in (self.prefetched, self._holders, self._ranks, links.older, links.newer):
+            grow(column, length)
+
+    def _is_open(self, job: Job) -> bool:
+        return self.jobs.get(job.name) is job
+
+    def _unused(self, priority: Priority, now: float) -> int:
+        oldest = self._oldest
         in_use_since = max(
             now - _UNPLANNED_IN_USE_S, priority.job.began_at if priority.job else 0.0
         )
-        if oldest is not None and oldest.used_at <= in_use_since:
+        if oldest and self._used_at[oldest] <= in_use_since - self._began_at:
             return oldest
         for job in self.jobs.values():
             is_dead = now - job.active_at > _PRESUMED_DEAD_S
             if is_dead and job.held_bytes and job is not priority.job:
-                return job.spent.oldest or job.due.peekitem()[1]
-        return None
+                return self._holdings[job].spent.oldest or self._holdings[job].due.last
+        return 0
 
-    def _spare(self, priority: Priority, capacity_bytes: int) -> Block | None:
+    def _spare(self, priority: Priority, capacity_bytes: int) -> int:
         """A block whose loss costs no known fetch, or that fairness takes from another job."""
         # Readers without a manifest count as one more job, None.
         held: dict[Job | None, int] = {job: job.held_bytes for job in self.jobs.values()}
@@ -182,102 +273,98 @@ class EvictionPolicy:
         for job in sorted(held, key=held.__getitem__, reverse=True):
             if own_bytes > rich and held[job] < poor and job is not None:
                 continue
-            block = self._lru.oldest if job is None else job.spent.oldest
-            if block is not None:
-                return block
-            if job is not None and job.due and held[job] > rich and own_bytes < poor:
-                block = job.due.peekitem()[1]
+            if slot := self._oldest if job is None else self._holdings[job].spent.oldest:
+                return slot
+            if job is not None and held[job] > rich and own_bytes < poor:
+                due = self._holdings[job].due
                 # A lead is bounded and soon read, so its room comes back at no cost.
-                if not _is_lead(block) or any(plan.warm for plan in job.plans):
-                    return block
-        return None
+                if due and (not self._is_lead(due.last) or any(it.warm for it in job.plans)):
+                    return due.last
+        return 0
 
-    def _needed_last(self, priority: Priority, now: float) -> Block | None:
-        furthest, victim = -_FAR, None
+    def _needed_last(self, priority: Priority, now: float) -> int:
+        furthest, victim = -_FAR, 0
         if priority.job is not None and priority.position is not None:
             furthest = _distance(priority.job, priority.position, now)
-        for job in (*self._closed, *self.jobs.values()):
-            if job.due:
-                rank, block = job.due.peekitem()
-                distance = _distance(job, rank >> _INDEX_BITS, now)
+        for job, holding in self._holdings.items():
+            if holding.due:
+                distance = _distance(job, self._ranks[holding.due.last] >> _INDEX_BITS, now)
                 if distance > furthest:
-                    furthest, victim = distance, block
+                    furthest, victim = distance, holding.due.last
         return victim
 
-    def _misplaced(self, job: Job) -> Block | None:
+    def _misplaced(self, holding: _Holding) -> int:
+        job, due = holding.job, holding.due
         while job.void:
-            first, last = job.void[0].start << _INDEX_BITS, job.void[0].stop << _INDEX_BITS
-            for rank in job.due.irange(first, last - 1):
-                return job.due[rank]
+            slot = due.first_from(job.void[0].start << _INDEX_BITS)
+            if slot and self._ranks[slot] >> _INDEX_BITS in job.void[0]:
+                return slot
             del job.void[0]
-        if job.due:
-            rank, block = job.due.peekitem(0)
-            if rank >> _INDEX_BITS < job.floor:
-                return block
-        return None if self.jobs.get(job.name) is job else job.spent.oldest
+        if self._is_open(job):
+            return due.first if due and self._ranks[due.first] >> _INDEX_BITS < job.floor else 0
+        return due.first if due else holding.spent.oldest
 
     def _place(self, block: Block, now: float, last_job: Job | None, read: Expected | None) -> None:
-        url, index = block.owner.url, block.index
-        holder, next_position = None, NOT_DUE
+        holder, next_position = None, _NOT_DUE
         for job in self.jobs.values():
-            if job.speculative or (position := job.next_use(url, index, read)) < 0:
+            if job.speculative or (position := job.next_use(block, read)) < 0:
                 continue
             if not holder or _distance(job, position, now) < _distance(holder, next_position, now):
                 holder, next_position = job, position
         if holder is None and self._planned and last_job is not None:
-            is_open = self.jobs.get(last_job.name) is last_job
-            holder = last_job if is_open and not last_job.speculative else None
-        self._attach(block, holder, next_position)
+            holder = last_job if self._is_open(last_job) and not last_job.speculative else None
+        self._attach(block, None if holder is None else self._holdings[holder], next_position)
 
-    def _attach(self, block: Block, job: Job | None, position: int) -> None:
-        weight = block.length + FILE_WEIGHT_BYTES
-        block.job = job
-        if job is None:
+    def _attach(self, block: Block, holding: _Holding | None, position: int) -> None:
+        slot, weight = block.slot, block.length + FILE_WEIGHT_BYTES
+        if holding is None:
             self._unplanned_bytes += weight
             if self._planned:
-                self._lru.add_newest(block)
+                self._lru.add_newest(slot)
             return
-        job.held_bytes += weight
-        if position == NOT_DUE:
-            job.spent.add_newest(block)
+        self._holders[slot] = holding.number
+        holding.job.held_bytes += weight
+        if position == _NOT_DUE:
+            holding.spent.add_newest(slot)
             return
-        block.rank = position << _INDEX_BITS | block.index
-        job.due[block.rank] = block
-        if _is_lead(block):
-            job.lead_bytes += weight
+        self._ranks[slot] = position << _INDEX_BITS | block.index
+        holding.due.add(slot)
+        if self.prefetched[slot] and self._is_lead(slot):
+            holding.job.lead_bytes += weight
 
     def _detach(self, block: Block) -> None:
-        weight = block.length + FILE_WEIGHT_BYTES
-        job: Job | None = block.job
-        if job is None:
+        slot, weight = block.slot, block.length + FILE_WEIGHT_BYTES
+        if not (number := self._holders[slot]):
             self._unplanned_bytes -= weight
-            if self._planned:
-                self._lru.remove(block)
-            return
-        job.held_bytes -= weight
-        if block.rank == NOT_DUE:
-            job.spent.remove(block)
+            if self._ranks[slot] < _NOT_DUE:
+                if not self._planned:
+                    self._lru.add_oldest(slot)
+            elif self._planned:
+                self._lru.remove(slot)
         else:
-            del job.due[block.rank]
-            if _is_lead(block):
-                job.lead_bytes -= weight
-        block.job, block.rank = None, NOT_DUE
+            holding = self._by_number[number]
+            holding.job.held_bytes -= weight
+            if self._ranks[slot] == _NOT_DUE:
+                holding.spent.remove(slot)
+            else:
+                holding.due.remove(slot)
+                if self.prefetched[slot] and self._is_lead(slot):
+                    holding.job.lead_bytes -= weight
+        self._holders[slot], self._ranks[slot] = 0, _NOT_DUE
 
+    def _is_lead(self, slot: int) -> bool:
+        """Of a due block. What an earlier warm-up left must not keep its job from fetching."""
+        began_at = self._by_number[self._holders[slot]].began_at
+        return bool(self.prefetched[slot]) and self._used_at[slot] >= began_at
 
-def _is_lead(block: Block) -> bool:
-    """Of a due block. What an earlier warm-up left must not keep its job from fetching the rest."""
-    job: Job = block.job
-    return block.prefetched and block.used_at >= job.began_at
-
-
-def _is_due_by(block: Block, job: Job, position: int, now: float) -> bool:
-    """Whether a due block's rank is sound, and no later than this use."""
-    holder, held_at = block.job, block.rank >> _INDEX_BITS
-    if holder is job and held_at == position:
-        return True
-    if held_at < holder.floor or any(held_at in stretch for stretch in holder.void):
-        return False
-    return _distance(holder, held_at, now) <= _distance(job, position, now)
+    def _is_due_by(self, slot: int, job: Job, position: int, now: float) -> bool:
+        """Whether a due block's rank is sound, and no later than this use."""
+        holder, held_at = self._by_number[self._holders[slot]].job, self._ranks[slot] >> _INDEX_BITS
+        if holder is job and held_at == position:
+            return True
+        if held_at < holder.floor or any(held_at in stretch for stretch in holder.void):
+            return False
+        return _distance(holder, held_at, now) <= _distance(job, position, now)
 
 
 def _distance(job: Job, position: int, now: float) -> int:

@@ -1,11 +1,9 @@
 """Whether a cached version may be served without asking the origin."""
 
-from math import inf
-
-from cacheproxy._daemon.blocks import CachedObject
-
 # How long a client may read the files of a grant without asking again.
 LEASE_S = 0.5
+# For a check whose time is not known.
+LONG_AGO = 1.0
 _SHARE_OF_AGE = 0.1
 
 
@@ -17,15 +15,14 @@ class Freshness:
     def is_immutable(self, url: str) -> bool:
         return url.startswith(self._immutable)
 
-    def trust_s(self, url: str, modified_at: float, checked_at: float) -> float:
-        """How long a check holds. What changed lately is likely to change again."""
-        if url.startswith(self._immutable):
-            return inf
-        return min(self.ttl_s, max(0.0, _SHARE_OF_AGE * (checked_at - modified_at)))
-
-
-def is_fresh(cached: CachedObject, now: float, job_began_at: float | None) -> bool:
-    """``job_began_at`` is given for a read that a live job is expecting."""
-    if job_began_at is None:
-        return now - cached.checked_at < cached.trusted_for_s
-    return cached.checked_at >= job_began_at or cached.trusted_for_s == inf
+    def holds(
+        self, url: str, modified_at: float, checked_at: float, now: float, since: float | None
+    ) -> bool:
+        """``since`` is when the job began, for a read that a live one is expecting."""
+        if since is None:
+            # What changed lately is likely to change again.
+            age_s = now - checked_at
+            is_recent = age_s < self.ttl_s and age_s < _SHARE_OF_AGE * (checked_at - modified_at)
+        else:
+            is_recent = checked_at >= since
+        return checked_at > 0 and (is_recent or url.startswith(self._immutable))

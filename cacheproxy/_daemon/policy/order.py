@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterator
 
 _BUCKET_MASK = 1023
 _WIDTH = 8
+_NO_END = 2**63
 _pack = struct.Struct("q").pack
 
 
@@ -41,6 +42,10 @@ class Order:
         while offset > 0 and offset % _WIDTH:
             offset = digests.find(needle, offset + 1)
         return -1 if offset < 0 else positions[offset // _WIDTH]
+
+    def all(self, key: Hashable) -> Iterator[int]:
+        """The key's positions, the last first."""
+        return self.before(key, _NO_END)
 
     def before(self, key: Hashable, end: int) -> Iterator[int]:
         """The key's positions before ``end``, the nearest first."""

@@ -3,18 +3,26 @@
 A job's manifests lie end to end on one line of positions, so that any two uses can be compared.
 """
 
+from array import array
 from collections.abc import Hashable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from sortedcontainers import SortedDict
-
-from cacheproxy._daemon.blocks import Block, blocks_between
+from cacheproxy._daemon.blocks import (
+    Block,
+    CachedObject,
+    block_span,
+    blocks_between,
+    covers,
+    overlap,
+    part_in,
+)
+from cacheproxy._daemon.columns import grow
 from cacheproxy._daemon.counters import Stopwatch
 from cacheproxy._daemon.model import Entry, url_of
 from cacheproxy._daemon.policy.cursor import Cursor
+from cacheproxy._daemon.policy.extents import MOST_RANGES, span_to_fetch
 from cacheproxy._daemon.policy.order import Order
-from cacheproxy._daemon.policy.recency import Recency
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
 # A longer range counts as a use of the whole object.
@@ -24,9 +32,10 @@ _KEPT_BEHIND = 32_768
 _RATE_PERIOD_S = 0.25
 _FIRST_GUESS_BYTES = 256 * 2**10
 _RECENT_SIZES = 8
+_LARGE = 2**64
 
 
-def entry_blocks(entry: Entry) -> range | None:
+def _entry_blocks(entry: Entry) -> range | None:
     """The blocks that an entry is indexed by, or None if it stands for the whole object."""
     if isinstance(entry, str) or entry[2] is None:
         return None
@@ -54,7 +63,12 @@ class Plan:
         self.cursor = Cursor()
         self.order = Order()
         self.indexed = 0
+        # The last object of which it named a range was a small one.
+        self.has_small_objects = False
         self._has_ranges = False
+        # The start and end of each entry from ``_bounds_base`` on, if it is indexed by blocks.
+        self._bounds = array("Q")
+        self._bounds_base = 0
 
     def extend(self, count: int) -> None:
         """Only for a job's last plan."""
@@ -66,7 +80,7 @@ class Plan:
         self.job.plans.remove(self)
         self.job.void.append(range(self.offset, self.offset + self.cursor.total))
         self.live = False
-        self.order = Order()
+        self.order, self._bounds = Order(), array("Q")
 
     def index(self, entries: Sequence[Entry]) -> None:
         """Make the next entries findable."""
@@ -75,24 +89,46 @@ class Plan:
             if isinstance(entry, str):
                 add(entry, position)
                 continue
-            self._has_ranges = True
+            if not self._has_ranges:
+                self._has_ranges, self._bounds_base = True, position
             add(entry, position)
-            if (blocks := entry_blocks(entry)) is None:
+            if (blocks := _entry_blocks(entry)) is None:
                 add(entry[0], position)
             else:
                 for index in blocks:
                     add((entry[0], index), position)
+                grow(self._bounds, 2 * (position - self._bounds_base))
+                self._bounds.extend((entry[1], entry[2] or 0))
         self.indexed += len(entries)
 
-    def next_use(self, url: str, index: int, start: int = 0) -> int:
-        """The first unread position, from the floor or ``start`` on, that needs a block, or -1."""
-        start = max(start, self.cursor.floor)
-        position = self._first_unread(url, start)
-        if self._has_ranges:
-            ranged = self._first_unread((url, index), start)
-            if position < 0 or 0 <= ranged < position:
-                return ranged
-        return position
+    def span_to_fetch(self, read: Entry, index: int, size: int | None) -> range:
+        """What to fetch for a read's part of one block: all of that, or an extent of it."""
+        block = block_span(size, index)
+        # A small object is fetched whole, since only then can it be held against its checksum.
+        is_small = self.has_small_objects and not index if size is None else size <= BLOCK_BYTES
+        if isinstance(read, str) or is_small or not self._has_ranges or self.names(read[0]):
+            return block
+        # As if its size were unknown, so that knowing it changes no extent.
+        return overlap(self._extent(read, block_span(None, index)), block)
+
+    def first_span(self, read: Entry, known: CachedObject | None) -> range:
+        """The same for a read's first block, if the object may have another size by now."""
+        index = 0 if isinstance(read, str) else read[1] // BLOCK_BYTES
+        if known is None:
+            return self.span_to_fetch(read, index, None)
+        return (
+            self.span_to_fetch(read, index, _LARGE)
+            if known.size > BLOCK_BYTES
+            else block_span(None, index)
+        )
+
+    def next_use(self, block: Block, start: int = 0) -> int:
+        if not block.is_extent:
+            return self._next_use(block.url, block.index, start)
+        # One that several ranges share counts as needed for as long as its whole block is.
+        entry = (block.url, block.start, block.start + block.length)
+        key = entry if self.order.first(entry, 0) >= 0 else (block.url, block.index)
+        return self._first_unread(key, max(start, self.cursor.floor))
 
     def nearest_use(self, read: Entry, index: int) -> tuple[int, int] | None:
         """The distance from the floor, and the position, that a read most likely stands for."""
@@ -101,7 +137,7 @@ class Plan:
         if is_range and (use := self._nearest(self._first_unread(read, self.cursor.floor), read)):
             return use
         url = url_of(read)
-        return self._nearest(self.next_use(url, index), url, (url, index))
+        return self._nearest(self._next_use(url, index), url, (url, index))
 
     def note_loss(self, position: int, *, for_room: bool) -> None:
         """A block that this entry needs has left the cache, so the entry is due again."""
@@ -127,7 +163,31 @@ class Plan:
             return False
         self.cursor.forget_before(self.cursor.floor - _KEPT_BEHIND)
         self.order.forget_before(self.cursor.base)
+        del self._bounds[: 2 * max(0, self.cursor.base - self._bounds_base)]
+        self._bounds_base = max(self._bounds_base, self.cursor.base)
         return True
+
+    def _extent(self, read: Entry, block: range) -> range:
+        url, wanted = url_of(read), part_in(read, block)
+        named = set()
+        # Several epochs in one manifest name each range again.
+        for position in islice(self.order.all((url, block.start // BLOCK_BYTES)), 8 * MOST_RANGES):
+            at = 2 * (position - self._bounds_base)
+            named.add(overlap(range(*self._bounds[at : at + 2]), block))
+            if len(named) == MOST_RANGES:
+                break
+        is_named = wanted and any(covers(each, wanted) for each in named)
+        return span_to_fetch(wanted, named, block) if is_named else block
+
+    def _next_use(self, url: str, index: int, start: int = 0) -> int:
+        """The first unread position, from the floor or ``start`` on, that needs a block, or -1."""
+        start = max(start, self.cursor.floor)
+        position = self._first_unread(url, start)
+        if self._has_ranges:
+            ranged = self._first_unread((url, index), start)
+            if position < 0 or 0 <= ranged < position:
+                return ranged
+        return position
 
     def _nearest(self, position: int, *keys: Hashable) -> tuple[int, int] | None:
         """The use at ``position``, or a nearer one of ``keys`` that the reader has skipped."""
@@ -174,9 +234,6 @@ class Job:
         self.plans: list[Plan] = []
         self.end = 0
 
-        # Cached blocks that it needs next, by rank, and those that it has read.
-        self.due: SortedDict[int, Block] = SortedDict()
-        self.spent = Recency()
         # Stretches of positions whose manifest is gone, while blocks are still ranked there.
         self.void: list[range] = []
         self.held_bytes = 0
@@ -220,18 +277,18 @@ class Job:
             # Capped, so that one huge object is soon forgotten.
             self._recent_bytes += (min(size, 2 * BLOCK_BYTES) - self._recent_bytes) // _RECENT_SIZES
 
-    def note_loss(self, url: str, index: int, *, for_room: bool) -> None:
+    def note_loss(self, block: Block, *, for_room: bool) -> None:
         """A block has left the cache. Fetched for its next use, it serves the later ones too."""
         for plan in self.plans:
-            if (position := plan.next_use(url, index)) >= 0:
+            if (position := plan.next_use(block)) >= 0:
                 plan.note_loss(position, for_room=for_room)
                 return
 
-    def next_use(self, url: str, index: int, after: Expected | None = None) -> int:
+    def next_use(self, block: Block, after: Expected | None = None) -> int:
         """The position on the job's line that next needs a block, or -1."""
         for plan in self.plans:
             start = after.position + 1 if after is not None and after.plan is plan else 0
-            if (position := plan.next_use(url, index, start)) >= 0:
+            if (position := plan.next_use(block, start)) >= 0:
                 return plan.offset + position
         return -1
 

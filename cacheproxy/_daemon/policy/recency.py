@@ -1,49 +1,90 @@
-"""Blocks from the least to the most recently used, linked through the blocks themselves."""
+"""Slots from the least to the most recently used."""
 
+import heapq
+from array import array
 from collections.abc import Iterator
 
-from cacheproxy._daemon.blocks import Block
+
+class Links:
+    """Each slot's neighbours, or 0. A slot is in at most one list at a time."""
+
+    def __init__(self) -> None:
+        self.older = array("I")
+        self.newer = array("I")
 
 
 class Recency:
-    """A block is in at most one of these at a time."""
+    __slots__ = ("_newer", "_older", "newest", "oldest")
 
-    __slots__ = ("newest", "oldest")
+    def __init__(self, links: Links) -> None:
+        self._older, self._newer = links.older, links.newer
+        self.oldest = self.newest = 0
 
-    def __init__(self) -> None:
-        self.oldest: Block | None = None
-        self.newest: Block | None = None
+    def __iter__(self) -> Iterator[int]:
+        slot = self.oldest
+        while slot:
+            yield slot
+            slot = self._newer[slot]
 
-    def __iter__(self) -> Iterator[Block]:
-        block = self.oldest
-        while block is not None:
-            yield block
-            block = block.newer
-
-    def add_newest(self, block: Block) -> None:
-        block.older = self.newest
-        if self.newest is None:
-            self.oldest = block
+    def add_newest(self, slot: int) -> None:
+        self._older[slot], self._newer[slot] = self.newest, 0
+        if self.newest:
+            self._newer[self.newest] = slot
         else:
-            self.newest.newer = block
-        self.newest = block
+            self.oldest = slot
+        self.newest = slot
 
-    def add_oldest(self, block: Block) -> None:
-        block.newer = self.oldest
-        if self.oldest is None:
-            self.newest = block
+    def add_oldest(self, slot: int) -> None:
+        self._older[slot], self._newer[slot] = 0, self.oldest
+        if self.oldest:
+            self._older[self.oldest] = slot
         else:
-            self.oldest.older = block
-        self.oldest = block
+            self.newest = slot
+        self.oldest = slot
 
-    def remove(self, block: Block) -> None:
-        older, newer = block.older, block.newer
-        if older is None:
+    def remove(self, slot: int) -> None:
+        older, newer = self._older[slot], self._newer[slot]
+        if older:
+            self._newer[older] = newer
+        else:
             self.oldest = newer
+        if newer:
+            self._older[newer] = older
         else:
-            older.newer = newer
-        if newer is None:
             self.newest = older
-        else:
-            newer.older = older
-        block.older = block.newer = None
+
+
+class Untouched:
+    """The slots that a start restored and nothing has used since.
+
+    They come in runs that are each in order, and are merged only as they are evicted. Linking
+    millions would take longer than loading them.
+    """
+
+    def __init__(self, ranks: "array[int]") -> None:
+        # Such a slot's rank is below -1, and tells its place.
+        self._ranks = ranks
+        # The place of a run's first slot, that slot, and the run's end.
+        self._runs: list[tuple[int, int, int]] = []
+
+    def add(self, slots: range, places: "array[int]") -> None:
+        self._ranks[slots.start : slots.stop] = array("q", map((-2).__sub__, places))
+        heapq.heappush(self._runs, (0, slots.start, slots.stop))
+
+    def place(self, slot: int) -> int:
+        """Negative for a slot that is not one of them."""
+        return -2 - self._ranks[slot]
+
+    @property
+    def oldest(self) -> int:
+        while self._runs:
+            place, slot, stop = first = self._runs[0]
+            while slot < stop and (place := self.place(slot)) < 0:
+                slot += 1
+            if slot == stop:
+                heapq.heappop(self._runs)
+            elif (place, slot, stop) == first:
+                return slot
+            else:
+                heapq.heapreplace(self._runs, (place, slot, stop))
+        return 0

@@ -11,7 +11,7 @@ from typing import Literal, cast
 from msgspec.structs import replace
 
 from cacheproxy._daemon.access import AllowedUrl
-from cacheproxy._daemon.blocks import CachedObject
+from cacheproxy._daemon.blocks import CachedObject, block_span, part_in, size_of
 from cacheproxy._daemon.model import Entry
 from cacheproxy._daemon.policy.eviction import DESERTED_AFTER_S
 from cacheproxy._daemon.policy.plan import Expected, Job, Plan
@@ -215,3 +215,11 @@ class Prefetch:
     size: int = 0
     was_fetched: bool = False
     has_failed: bool = False
+
+    def wanted(self, index: int) -> range:
+        """Its bytes in one block."""
+        return part_in(self.entry, block_span(size_of(self.cached), index))
+
+    def span(self, index: int) -> range:
+        """What is fetched for those."""
+        return self.manifest.span_to_fetch(self.entry, index, size_of(self.cached))

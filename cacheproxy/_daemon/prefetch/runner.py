@@ -3,13 +3,21 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from math import inf
 
 from cacheproxy._daemon.access import AllowedUrl
-from cacheproxy._daemon.blocks import CachedObject, block_count, block_length, blocks_between
+from cacheproxy._daemon.blocks import (
+    Block,
+    CachedObject,
+    block_count,
+    block_length,
+    block_span,
+    blocks_between,
+    part_in,
+)
 from cacheproxy._daemon.cache.index import CacheIndex, Reservation
 from cacheproxy._daemon.fill.fetcher import Fetcher
 from cacheproxy._daemon.fill.fill import Fill
@@ -72,41 +80,52 @@ class Runner:
 
     def pass_cached(self, manifest: Manifest, start: int, entries: list[Entry]) -> bool:
         """Settle the first entries, as far as they need nothing of the origin. False if none."""
-        job, now, lookup = manifest.job, self._clock(), self._revalidator.lookup
+        job, now = manifest.job, self._clock()
         uses, sizes = [], []
         for position, entry in enumerate(entries, start):
-            cached = lookup(url_of(entry), now, job.began_at)
-            if cached is None:
+            if (
+                block := self._revalidator.lookup_small(url_of(entry), now, job.began_at)
+            ) is not None:
+                uses.append((position, block))
+                sizes.append(
+                    block.length if isinstance(entry, str) else wanted_of(entry, block.length)[1]
+                )
+                continue
+            if (cached := self._revalidator.lookup(url_of(entry), now, job.began_at)) is None:
                 break
-            if isinstance(entry, str) and cached.size <= BLOCK_BYTES:
-                is_here, size = cached.block(0) is not None, cached.size
-            else:
-                wanted, size = wanted_of(entry, cached.size)
-                is_here = all(map(cached.block, wanted))
-            if not is_here:
+            if None in (blocks := _blocks_for(entry, cached)):
                 break
-            uses.append((position, entry, cached))
-            sizes.append(size)
-        if uses:
+            uses += [(position, block) for block in blocks if block]
+            sizes.append(wanted_of(entry, cached.size)[1])
+        if sizes:
             job.note_sizes(sizes)
-            self.claim(manifest, uses)
+            self._claim(manifest, uses)
             manifest.note_ready(sum(sizes), count=len(sizes))
-            manifest.cursor.schedule(start, len(uses))
-        return bool(uses)
+            manifest.cursor.schedule(start, len(sizes))
+        return bool(sizes)
 
-    def claim(
-        self, manifest: Manifest, uses: Iterable[tuple[int, Entry, CachedObject | None]]
-    ) -> None:
-        """Rank the objects that are cached by their positions in the manifest."""
-        if manifest.live and not manifest.job.speculative:
-            offset, is_passed = manifest.offset, manifest.cursor.is_passed
-            unread = [(offset + at, entry, c) for at, entry, c in uses if c and not is_passed(at)]
-            self._cache.eviction.claim(unread, manifest.job, self._clock())
+    def claim(self, manifest: Manifest, start: int, entries: list[Entry]) -> None:
+        """Rank what is cached of these entries by their positions in the manifest."""
+        cache = self._cache
+        uses = [
+            (position, block)
+            for position, entry in enumerate(entries if cache.blocks else (), start)
+            for block in cache.blocks_of(entry)
+        ]
+        self._claim(manifest, uses)
 
     def start_entry(self, prefetch: Prefetch, reservation: Reservation) -> None:
         prefetch.manifest.job.probes += 1
         prefetch.manifest.checking.add(prefetch.position)
         self._start(prefetch, reservation, self._entry(prefetch, reservation))
+
+    def fill_for(self, prefetch: Prefetch, index: int, reservation: Reservation) -> Fill:
+        """Of the entry's part of a block, which is not cached."""
+        assert prefetch.cached is not None
+        fill = self._fetcher.get(prefetch.cached, prefetch.wanted(index))
+        return fill or self._fetcher.join(
+            prefetch.url, prefetch.cached, prefetch.span(index), reservation
+        )
 
     def follow_fill(self, prefetch: Prefetch, fill: Fill, reservation: Reservation) -> None:
         self._start(prefetch, reservation, self._await(fill))
@@ -147,6 +166,12 @@ class Runner:
             prefetch.manifest.large.pop(prefetch.position, None)
             if not prefetch.in_flight and not prefetch.has_failed:
                 prefetch.manifest.note_ready(prefetch.size, was_fetched=prefetch.was_fetched)
+
+    def _claim(self, manifest: Manifest, uses: list[tuple[int, Block]]) -> None:
+        if uses and manifest.live and not manifest.job.speculative:
+            offset, is_passed = manifest.offset, manifest.cursor.is_passed
+            unread = [(offset + at, block) for at, block in uses if not is_passed(at)]
+            self._cache.eviction.claim(unread, manifest.job, self._clock())
 
     def _count(self, prefetch: Prefetch, begun: int, size: int) -> None:
         """Of requests and their reserved bytes. Those that have ended count negative."""
@@ -230,7 +255,8 @@ class Runner:
         job, manifest, entry = prefetch.manifest.job, prefetch.manifest, prefetch.entry
         text, start, end = (entry, 0, None) if isinstance(entry, str) else entry
         at_once = (start, end) == (0, None) and job.likely_bytes <= BLOCK_BYTES
-        extent = Extent(start // BLOCK_BYTES, at_once, reservation)
+        known = None if isinstance(entry, str) else self._cache.get(text)
+        extent = Extent(manifest.first_span(entry, known), at_once, reservation)
         try:
             cached, fetch = await self._finder.find(prefetch.url, text, extent, job.began_at)
         finally:
@@ -239,17 +265,22 @@ class Runner:
         wanted, prefetch.size = wanted_of(entry, cached.size)
         prefetch.cached = cached
         job.note_sizes([prefetch.size])
-        self.claim(manifest, [(prefetch.position, entry, cached)])
+        if not isinstance(entry, str):
+            manifest.has_small_objects = cached.size <= BLOCK_BYTES
+        if cached.has_blocks:
+            self.claim(manifest, prefetch.position, [entry])
         if fetch == "miss":
             prefetch.was_fetched = True
             job.fetches += 1
         if prefetch.size > self._cache.space.limit_bytes:
             raise _does_not_fit(text)
         fills, prefetch.rest = [], wanted[1:]
-        if wanted and cached.block(wanted[0]) is None:
-            fills.append(self._fetcher.join(prefetch.url, cached, wanted[0], reservation))
+        if wanted and cached.covering(prefetch.wanted(wanted[0])) is None:
+            fills.append(self.fill_for(prefetch, wanted[0], reservation))
         # The answer that has begun may bring further blocks.
-        while prefetch.rest and (fill := self._fetcher.get(cached, prefetch.rest[0])):
+        while prefetch.rest and (
+            fill := self._fetcher.get(cached, prefetch.wanted(prefetch.rest[0]))
+        ):
             if fill.reservation is not reservation:
                 break
             fills.append(fill)
@@ -279,6 +310,11 @@ class Runner:
                 "read from the origin: see the daemon's log"
             )
         raise _does_not_fit(fill.cached.url)
+
+
+def _blocks_for(entry: Entry, cached: CachedObject) -> list[Block | None]:
+    indexes = wanted_of(entry, cached.size)[0]
+    return [cached.covering(part_in(entry, block_span(cached.size, it))) for it in indexes]
 
 
 def _does_not_fit(text: str) -> _DoesNotFitError:

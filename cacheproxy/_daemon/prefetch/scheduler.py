@@ -4,12 +4,11 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
 from operator import attrgetter
 from typing import Literal, cast
 
 from cacheproxy._daemon.access import Access, AllowedUrl
-from cacheproxy._daemon.blocks import block_length
+from cacheproxy._daemon.blocks import block_span, part_in, size_of
 from cacheproxy._daemon.cache.index import CacheIndex, Reservation
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.fill.fetcher import Fetcher
@@ -40,6 +39,7 @@ _CACHED_A_STEP = 32
 _INDEXED_A_TURN = 256
 # How far past the reader entries are findable. Each takes 16 bytes.
 _HORIZON = 2_000_000
+_RANGES_IN_SIGHT = 65_536
 # Reads come by the thousand, and one look serves them all.
 _READS_GATHER_S = 0.01
 
@@ -93,8 +93,7 @@ class Scheduler:
         most = min(min(cursor.total, cursor.floor + _HORIZON) - start, _INDEXED_A_TURN)
         entries = self._entries(manifest, start, most) if manifest.live and most > 0 else []
         manifest.index(entries)
-        if any(known := [self._cache.get(url_of(entry)) for entry in entries]):
-            self._runner.claim(manifest, zip(count(start), entries, known))
+        self._runner.claim(manifest, start, entries)
         return bool(entries)
 
     def _ring(self) -> None:
@@ -155,6 +154,12 @@ class Scheduler:
         entries = self._entries(manifest, position, 1) if position < manifest.indexed else []
         if not entries:
             return "ahead" if position >= manifest.cursor.floor + _HORIZON else "busy"
+        # What is fetched for a range depends on the others that the manifest names near it.
+        in_sight = position + _RANGES_IN_SIGHT
+        is_whole = manifest.indexed == manifest.cursor.total and not manifest.is_growing
+        may_wait = manifest.indexed < min(in_sight, manifest.cursor.floor + _HORIZON)
+        if not isinstance(entries[0], str) and may_wait and not is_whole:
+            return "busy"
         return self._next_entry(manifest, position, entries[0])
 
     def _next_entry(self, manifest: Manifest, position: int, entry: Entry) -> Step:
@@ -163,8 +168,8 @@ class Scheduler:
         likely_bytes = window.room_to_reserve_bytes(job)
         if (priority := self._priority(manifest, position, text, likely_bytes)) is None:
             return "full" if manifest.warm else "ahead"
-        cached = self._cache.get(text)
-        if cached is not None and self._access.may_read(text):
+        is_known = text in self._cache
+        if is_known and self._access.may_read(text):
             entries = self._new_entries(manifest, position, _CACHED_A_STEP)
             if self._runner.pass_cached(manifest, position, entries):
                 return "moved"
@@ -178,7 +183,9 @@ class Scheduler:
         most_probes = window.most_probes(job, self._cache.space.limit_bytes, memory_bytes)
         if self._spare_requests(url) <= 0 or (most_probes and job.probes >= most_probes):
             return "busy"
-        is_fetch = cached is None or self._fetcher.is_missing(cached, start // BLOCK_BYTES)
+        cached = self._cache.get(text) if is_known else None
+        wanted = part_in(entry, block_span(size_of(cached), start // BLOCK_BYTES))
+        is_fetch = cached is None or self._fetcher.is_missing(cached, wanted)
         if is_fetch and window.is_in_no_hurry(manifest, job.in_flight, job.latency_s):
             return "busy"
         first = Prefetch(manifest, position, entry, url)
@@ -227,23 +234,23 @@ class Scheduler:
         assert cached is not None
         if manifest.cursor.is_passed(prefetch.position) or not self._cache.is_current(cached):
             prefetch.rest = range(0)
-        while prefetch.rest and cached.block(prefetch.rest[0]) is not None:
+        while prefetch.rest and cached.covering(prefetch.wanted(prefetch.rest[0])):
             prefetch.rest = prefetch.rest[1:]
         if prefetch.rest:
             index = prefetch.rest[0]
-            length = block_length(cached.size, index)
+            length = len(prefetch.span(index))
             priority = self._priority(manifest, prefetch.position, cached.url, length)
             if priority is None:
                 return "full" if manifest.warm else "ahead"
             if self._spare_requests(prefetch.url) <= 0:
                 return "busy"
             reservation = Reservation(priority, ahead=True)
-            if self._fetcher.is_missing(cached, index):
+            if self._fetcher.is_missing(cached, prefetch.wanted(index)):
                 if obstacle := self._find_room(prefetch, priority, length, 1):
                     return obstacle
                 reservation = self._cache.reserve(priority, cached.url, length)
             prefetch.rest = prefetch.rest[1:]
-            fill = self._fetcher.join(prefetch.url, cached, index, reservation)
+            fill = self._runner.fill_for(prefetch, index, reservation)
             self._runner.follow_fill(prefetch, fill, reservation)
         self._runner.conclude(prefetch)
         return "moved"

@@ -46,6 +46,7 @@ class Accounting:
         self.clock = clock
         self._scheduler = scheduler
         self._eviction = cache.eviction
+        self._holds = cache.holds
 
     def expect(self, read: Entry, index: int, job: str | None) -> Expected | None:
         return self._eviction.expect(read, index, job) if self._eviction.jobs else None
@@ -94,6 +95,9 @@ class Accounting:
             yield expected, slice(start, start + count)
             start += count
 
+    def is_prefetched(self, block: Block) -> bool:
+        return bool(self._eviction.prefetched[block.slot]) and self._holds(block)
+
     def record_reads(self, result: ReadResult, size: int, count: int = 1) -> None:
         """The one count of reads, however they were served."""
         self.counters.reads[result] += count
@@ -106,7 +110,7 @@ class Accounting:
         size = prefetched = prefetched_bytes = 0
         for block in blocks:
             size += block.length
-            if block.prefetched:
+            if self.is_prefetched(block):
                 prefetched, prefetched_bytes = prefetched + 1, prefetched_bytes + block.length
         if waited:
             self.record_reads("waited", size, len(blocks))
@@ -117,7 +121,7 @@ class Accounting:
         return "waited" if waited else "prefetched" if prefetched else "hit"
 
     def record_batch(self, blocks: list[Block], job: str | None) -> None:
-        for expected, run in self.runs([block.owner.url for block in blocks], job):
+        for expected, run in self.runs([block.url for block in blocks], job):
             self.record_hits(blocks[run], expected)
 
     def advance(
@@ -137,5 +141,5 @@ class Accounting:
             self._scheduler.wake_soon()
         for block in blocks:
             # A direct read is reported later, when its block may be gone.
-            if block.owner.block(block.index) is block:
+            if self._holds(block):
                 self._eviction.note_read(block, now, expected, to_end=to_end)

@@ -15,8 +15,7 @@ from typing import NamedTuple
 from cachetools import FIFOCache
 
 from cacheproxy._daemon.access import AllowedUrl
-from cacheproxy._daemon.blocks import Block, CachedObject, block_count
-from cacheproxy._daemon.cache.blockstore import mark_unverified
+from cacheproxy._daemon.blocks import Block, CachedObject, block_span
 from cacheproxy._daemon.policy.freshness import LEASE_S
 from cacheproxy._daemon.read.progress import Progress
 from cacheproxy._daemon.read.reader import Reader
@@ -105,7 +104,11 @@ class Direct(Sources):
         cached = self.cache.get(url)
         if cached is not None and cached.size > BLOCK_BYTES:
             return False
-        fill = None if cached is None or cached.has_blocks else self.fetcher.get(cached, 0)
+        fill = (
+            None
+            if cached is None or cached.has_blocks
+            else self.fetcher.get(cached, range(cached.size))
+        )
         return (fill is not None and not fill.has_ended) or url in self.revalidator.pending
 
     async def await_arrival(self, url: str, job: str | None) -> bool:
@@ -140,10 +143,10 @@ class Direct(Sources):
         accounting, blocks = self.accounting, grant.blocks[:tried]
         for index in failed:
             if index < len(blocks) and (block := blocks[index]) is not None:
-                mark_unverified(block)
+                self.store.mark_unverified(block)
                 blocks[index] = None
         if grant.waited and blocks and (first := blocks.pop(0)) is not None:
-            expected = accounting.expect(first.owner.url, 0, grant.job)
+            expected = accounting.expect(first.url, 0, grant.job)
             accounting.record_hits([first], expected, waited=True)
         accounting.record_batch([block for block in blocks if block is not None], grant.job)
 
@@ -157,7 +160,7 @@ class Direct(Sources):
         cached = self._large_version(url, etag)
         for count, (start, end) in enumerate(report.read, 1):
             block = cached and cached.block(start // BLOCK_BYTES)
-            was_prefetched = block and block.prefetched
+            was_prefetched = block and self.accounting.is_prefetched(block)
             self.accounting.record_reads("prefetched" if was_prefetched else "hit", end - start)
             if cached is not None and end <= cached.size:
                 purpose = self.accounting.purpose(cached.url, start // BLOCK_BYTES, job)
@@ -173,7 +176,8 @@ class Direct(Sources):
 
     async def _may_start_run(self, cached: CachedObject, index: int) -> bool:
         # Reads over HTTP tell read-ahead at once, and it has yet to get going.
-        if index + 1 < block_count(cached.size) and self.fetcher.is_missing(cached, index + 1):
+        following = block_span(cached.size, index + 1)
+        if following and self.fetcher.is_missing(cached, following):
             return False
         # Over HTTP a small range costs the disk a chunk, and here it would cost the whole block.
         if (first := cached.block(index)) is None or not self.store.is_resident(first):
@@ -187,7 +191,7 @@ class Direct(Sources):
         if not self.cache.volume.is_healthy:
             return False
         for block in filter(None, blocks):
-            block.was_granted = True
+            self.store.mark_granted(block)
         return True
 
     async def _verified(self, blocks: list[Block | None]) -> list[Block | None]:

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from cacheproxy._daemon.access import AllowedUrl
-from cacheproxy._daemon.blocks import CachedObject, block_length
+from cacheproxy._daemon.blocks import CachedObject, block_length, block_span, overlap
 from cacheproxy._daemon.policy.plan import Expected
 from cacheproxy._daemon.policy.readahead import blocks_ahead
 from cacheproxy._daemon.prefetch.manifest import manifest_of
@@ -56,12 +56,23 @@ class Progress:
             finished = is_last and self._finishes(expected)
             to_end = finished or (to_end and (start == block_start or self._is_in_sequence))
             manifest_of(expected).note_block(expected.position, index)
-        block = cached.block(index)
+        block = cached.covering(wanted := self._wanted(index))
         blocks, accounting = [block] if block else [], self._sources.accounting
         accounting.advance(blocks, end - start, expected, finished=finished, to_end=to_end)
-        if block is None and (fill := self._sources.fetcher.get(cached, index)) is not None:
+        if block is None and (fill := self._sources.fetcher.get(cached, wanted)) is not None:
             fill.prefetched = False
             fill.read = expected if to_end else None
+
+    def _wanted(self, index: int) -> range:
+        """Its bytes in one block, or all of a block beyond its end."""
+        block = block_span(self._cached.size, index)
+        return overlap(range(self.start, self.end), block) or block
+
+    def _span(self, index: int) -> range:
+        """What is fetched for those."""
+        if (expected := self._purpose.expected) is None:
+            return block_span(self._cached.size, index)
+        return expected.plan.span_to_fetch(self._purpose.entry, index, self._cached.size)
 
     def _start_ahead(self) -> bool:
         """False if memory ran out. Each block is tried once, so one that fails makes no loop."""
@@ -69,8 +80,8 @@ class Progress:
         if not (cache.volume.takes_writes and cache.is_current(cached)):
             self._unstarted = range(0)
         for later in self._unstarted:
-            if fetcher.is_missing(cached, later) and not fetcher.start_ahead(
-                self._url, cached, later, self._purpose.priority
+            if fetcher.is_missing(cached, self._wanted(later)) and not fetcher.start_ahead(
+                self._url, cached, self._span(later), self._purpose.priority
             ):
                 return False
             self._unstarted = self._unstarted[1:]

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from cachetools import LRUCache
 
 from cacheproxy._daemon.access import Access, AllowedUrl
-from cacheproxy._daemon.blocks import Block, CachedObject, blocks_between
-from cacheproxy._daemon.cache.blockstore import mark_unverified
+from cacheproxy._daemon.blocks import Block, CachedObject, block_span, blocks_between, overlap
 from cacheproxy._daemon.cache.index import Reservation
 from cacheproxy._daemon.counters import ReadResult
 from cacheproxy._daemon.fill.finder import Extent, Finder, Found
@@ -46,7 +45,11 @@ class Reader(Sources):
         block = self._only_block(text, self.accounting.clock(), since, PIECE_BYTES)
         if block is None or (body := self.store.read_now(block)) is None:
             return None
-        return block.owner.info, body, self.accounting.record_hits([block], expected)
+        return (
+            self.cache.table.info(block.slot),
+            body,
+            self.accounting.record_hits([block], expected),
+        )
 
     def many_now(self, urls: list[str], job: str | None, send: Callable[[memoryview], bool]) -> int:
         """Send the first objects while ``now`` would serve them and ``send`` says to go on.
@@ -72,14 +75,14 @@ class Reader(Sources):
         Returns how many of the URLs that covers.
         """
         file_ids, room_bytes, count = [], _MOST_BYTES_TO_BRING_IN, 0
-        for cached in map(self.cache.get, urls):
-            block = cached.block(0) if cached is not None and cached.size <= PIECE_BYTES else None
+        for small in map(self.cache.small_block, urls):
+            block = small if small is not None and small.length <= PIECE_BYTES else None
             if room_bytes < 0 or (block is None and not count):
                 break
             count += 1
             if block is not None:
                 # Its pages may now come from the disk, unchecked if the reader leaves.
-                mark_unverified(block)
+                self.store.mark_unverified(block)
                 file_ids.append(block.file_id)
                 room_bytes -= block.length
         await self.cache.volume.bring_in(file_ids)
@@ -140,10 +143,8 @@ class Reader(Sources):
         return read
 
     def _only_block(self, text: str, until: float, since: float | None, limit: int) -> Block | None:
-        cached = self.revalidator.lookup(text, until, since)
-        if cached is None or cached.size > limit or not self._access.may_read(text):
-            return None
-        return cached.block(0)
+        block = self.revalidator.lookup_small(text, until, since)
+        return block if block and block.length <= limit and self._access.may_read(text) else None
 
     def _extent(
         self, text: str, start: int | None, end: int | None, purpose: Purpose
@@ -156,14 +157,19 @@ class Reader(Sources):
         # Any other range suggests a large object, of which no more than its blocks may be fetched.
         is_opening = (start, end) == _OPENING
         may_be_all = may_be_small and is_opening and not self._is_large.get(folder_of(text))
-        return Extent(start // BLOCK_BYTES, at_once, Reservation(purpose.priority), may_be_all)
+        span = block_span(None, start // BLOCK_BYTES)
+        if purpose.expected is not None and not may_be_all:
+            span = purpose.expected.plan.first_span(purpose.entry, known)
+        return Extent(span, at_once, Reservation(purpose.priority), may_be_all)
 
     async def _find(
         self, url: AllowedUrl, extent: Extent | None, stretch: range, purpose: Purpose, fresh: bool
     ) -> Found:
         text = url_of(purpose.entry)
         began_at, now = purpose.expected and purpose.expected.since, self.accounting.clock()
-        if not fresh and (cached := self.revalidator.lookup(text, now, began_at)):
+        cached = None if fresh else self.revalidator.lookup(text, now, began_at)
+        # While the index loads, more of a large object may be on its way in.
+        if cached is not None and (cached.is_whole or not self._finder.is_loading):
             return Found(cached)
         origins = self.fetcher.origins
         may_be_stale = origins.settings.serve_stale and not fresh
@@ -184,7 +190,8 @@ class Reader(Sources):
         if cached is None or not cached.checked_at:
             return None
         indexes = blocks_between(stretch.start, min(stretch.stop, cached.size))
-        if stretch and not all(map(cached.block, indexes)):
+        parts = (overlap(stretch, block_span(cached.size, index)) for index in indexes)
+        if stretch and not all(map(cached.covering, parts)):
             return None
         self.accounting.counters.stale_reads += 1
         return cached

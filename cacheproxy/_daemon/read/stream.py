@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from cacheproxy._daemon.blocks import Block, block_length, blocks_between
-from cacheproxy._daemon.cache.index import Reservation, file_of
+from cacheproxy._daemon.cache.index import Reservation
 from cacheproxy._daemon.counters import ReadResult
 from cacheproxy._daemon.fill.fill import Fill
 from cacheproxy._daemon.fill.passthrough import Passthrough
@@ -15,7 +15,7 @@ from cacheproxy._daemon.fill.verification import refuse_if_failed
 from cacheproxy._daemon.read.progress import Progress
 from cacheproxy._daemon.store.files import SMALL_BYTES, DamagedBlockError
 from cacheproxy._daemon.tasks import shareable
-from cacheproxy._protocol.blockfile import BLOCK_BYTES, HEADER_BYTES
+from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import CacheProxyError
 
 # The most that a paused reader holds in memory.
@@ -70,7 +70,7 @@ class Read(Progress, AbstractContextManager["Read", None]):
         index, offset = divmod(position, BLOCK_BYTES)
         count = min(self.end - position, BLOCK_BYTES - offset)
         try:
-            piece = await self._piece(index, offset, count, spans)
+            piece = await self._piece(index, count, spans)
             refuse_if_failed(self._cached)
         except CacheProxyError as error:
             self._sources.accounting.counters.read_errors[error.code] += 1
@@ -86,7 +86,7 @@ class Read(Progress, AbstractContextManager["Read", None]):
         """The end of the latest span, whose file failed with ``error`` or is verified no more."""
         assert self._open_file is not None
         block, fd = self._open_file
-        end = self._position - block.index * BLOCK_BYTES
+        end = self._position - block.start
         while unsent_bytes and error is None:
             try:
                 part = await self._sources.store.read_part(
@@ -116,19 +116,20 @@ class Read(Progress, AbstractContextManager["Read", None]):
     def _survey(self) -> ReadResult:
         result: ReadResult = "hit"
         for index in blocks_between(self.start, self.end)[:_MOST_BLOCKS_TO_SURVEY]:
-            source = self._cached.block(index) or self._sources.fetcher.get(self._cached, index)
-            if source is None:
+            if (block := self._cached.covering(wanted := self._wanted(index))) is not None:
+                is_prefetched = self._sources.accounting.is_prefetched(block)
+            elif (fill := self._sources.fetcher.get(self._cached, wanted)) is None:
                 return "miss"
-            if isinstance(source, Fill) and not source.is_whole:
-                result = "waited"
-            elif result == "hit" and source.prefetched:
+            else:
+                is_prefetched, result = fill.prefetched, result if fill.is_whole else "waited"
+            if result == "hit" and is_prefetched:
                 result = "prefetched"
         return result
 
     def _enter_block(self) -> None:
         """Have this block, and those that read-ahead calls for, under way."""
         index = self._position // BLOCK_BYTES
-        if self._cached.block(index) is None:
+        if self._cached.covering(self._wanted(index)) is None:
             self._hold_fill(index)
         self.read_ahead(self._position)
 
@@ -141,7 +142,9 @@ class Read(Progress, AbstractContextManager["Read", None]):
 
     def _hold_fill(self, index: int) -> Fill:
         reservation = Reservation(self._purpose.priority)
-        self._fill = self._sources.fetcher.join(self._url, self._cached, index, reservation)
+        fetcher, cached = self._sources.fetcher, self._cached
+        fill = fetcher.get(cached, self._wanted(index))
+        self._fill = fill or fetcher.join(self._url, cached, self._span(index), reservation)
         self._fill.holders += 1
         return self._fill
 
@@ -150,14 +153,15 @@ class Read(Progress, AbstractContextManager["Read", None]):
             self._sources.fetcher.let_go(self._fill, to_end=to_end)
             self._fill = None
 
-    async def _piece(self, index: int, offset: int, count: int, spans: bool) -> Piece:
+    async def _piece(self, index: int, count: int, spans: bool) -> Piece:
         while self._setbacks < _MOST_SETBACKS:
             refuse_if_failed(self._cached)
-            if (block := self._cached.block(index)) is not None:
+            if (block := self._cached.covering(self._wanted(index))) is not None:
                 self._let_go_of_fill(to_end=False)
-                piece = await self._from_disk(block, offset, count, spans)
+                piece = await self._from_disk(block, self._position - block.start, count, spans)
             else:
-                piece = await self._from_fill(self._fill or self._hold_fill(index), offset, count)
+                fill = self._fill or self._hold_fill(index)
+                piece = await self._from_fill(fill, self._position - fill.span.start, count)
             if piece is not None:
                 return piece
         with self._sources.accounting.waiting(self._purpose):
@@ -186,28 +190,28 @@ class Read(Progress, AbstractContextManager["Read", None]):
         self._let_go_of_fill(to_end=False)
         if not fill.is_stored:
             self._setbacks = _MOST_SETBACKS
-        elif self._cached.block(fill.index) is None:
+        elif self._cached.covering(fill.span) is None:
             self._setbacks += 1
         return None
 
     async def _from_disk(self, block: Block, offset: int, count: int, spans: bool) -> Piece | None:
-        volume, store, file = self._sources.cache.volume, self._sources.store, file_of(block)
+        volume, store = self._sources.cache.volume, self._sources.store
         try:
             if block.length <= PIECE_BYTES:
-                body = await volume.read(file)
+                body = await volume.read(block)
                 return body if count == block.length else body[offset : offset + count]
-            fd = await volume.open(file)
+            fd = await volume.open(block)
             self._open_file = (block, fd)
             if spans and count > PIECE_BYTES and await store.may_send_file(block, fd, count):
                 is_verified = partial(store.is_verified_through, block, fd)
-                return FileSpan(fd, HEADER_BYTES + offset, count, is_verified)
+                return FileSpan(fd, offset, count, is_verified)
             part = await store.read_part(block, fd, offset, count)
             self._close_file()
             return part
         except (OSError, DamagedBlockError) as error:
             self._close_file()
             self._sources.cache.note_unreadable(block, error)
-            is_kept = self._cached.block(block.index) is block
+            is_kept = self._sources.cache.holds(block)
             self._setbacks = _MOST_SETBACKS if is_kept else self._setbacks + 1
             if not self._has_begun:
                 self.result = "miss"

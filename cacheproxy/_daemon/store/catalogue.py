@@ -1,187 +1,166 @@
-"""The durable record of what is cached, in diskcache. Every call blocks, and is for one thread.
+"""The durable record of what is cached. Every call blocks, and is for one thread.
 
-It holds no object bytes. Each row carries a CRC of its key and value, so a damaged row is
-dropped rather than believed.
+It holds no object bytes. Rows are sharded by their URL's digest, so that a read at the start needs
+only its own shard. A change adds a page to its shard, and pages of like size are merged.
 """
 
-import sqlite3
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import islice
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import takewhile
 from pathlib import Path
-from typing import Any, TypeVar
-from zlib import crc32
+from typing import NamedTuple
 
-import diskcache
-from diskcache.core import MODE_RAW
-from msgspec import DecodeError, Struct, msgpack
+from msgspec import Struct
 
-from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.store.database import Database
+from cacheproxy._daemon.store.rows import Page, Row, file_id_of, merged
 
-T = TypeVar("T")
-
-# What a damaged file makes SQLite, or diskcache's reading of its own settings, raise.
-FAILURES = (
-    sqlite3.Error,
-    diskcache.Timeout,
-    OSError,
-    ValueError,
-    TypeError,
-    AssertionError,
-    AttributeError,
-)
-
-_SUMMARY_KEY = b"!summary"
-_RECENCY_KEY = b"!recency %d"
-_PAGE_BYTES = 4096
-_PAGES_A_ROW_MAY_TOUCH = 4
-
-_ROWS_A_QUERY = 128
-_KEYS_A_STEP = 128
-
-pack_info = msgpack.Encoder().encode
-unpack_info = msgpack.Decoder(ObjectInfo).decode
-
-
-class Row(Struct, array_like=True, gc=False):
-    packed_info: bytes
-    checked_at: float
-    # The index and file id of each block.
-    files: list[tuple[int, int]]
-    # The index of a block, an algorithm of the origin's, and the block's CRC by it.
-    crcs: list[tuple[int, str, int]] = []
+_SUMMARY_KEY = b"summary"
+_RECENCY_KEY = b"recency %d"
+# The shard, the page's number in it, and the page's length.
+_PAGE_KEY = b"page %d %d %d"
+_IS_PAGE_KEY = re.compile(rb"page ([0-9]{1,3}) ([0-9]{1,9}) ([0-9]{1,9})")
+_PAGES_TO_MERGE = 8
+_JOURNAL_PAGES_A_PAGE = 4
+_ROWS_A_JOURNAL_PAGE = 4
 
 
 class Summary(Struct, array_like=True):
     """Written by a clean stop, and removed by the next start."""
 
     used_bytes: int
-    recency_chunks: int
 
 
-class _BytesOnly(diskcache.Disk):  # type: ignore[misc]
-    """diskcache would unpickle whatever a row claims is pickled, and open any file it names."""
+class Recency(Struct, array_like=True):
+    """Of one shard's files: their places in the order of eviction. By default it is the id."""
 
-    def get(self, key: Any, raw: bool) -> bytes:
-        return key if raw and isinstance(key, bytes) else b""
+    file_ids: list[int]
+    places: list[int]
 
-    def store(self, value: bytes, read: bool, key: Any = None) -> tuple[int, int, None, bytes]:
-        return 0, MODE_RAW, None, value
 
-    def fetch(self, mode: int, filename: str | None, value: Any, read: bool) -> bytes:
-        return value if mode == MODE_RAW and isinstance(value, bytes) else b""
-
-    def remove(self, file_path: str) -> None:
-        pass
+class Change(NamedTuple):
+    shard: int
+    page: Page
+    # How many rows the shard has with it, if that is known.
+    rows: int | None
+    # The page takes the place of all earlier ones.
+    is_all: bool = False
 
 
 class Catalogue:
     def __init__(self, folder: Path, journal_bytes: int) -> None:
-        self._folder = folder
-        self._journal_bytes = journal_bytes
-        # Half of the journal is for the last transaction before a checkpoint.
-        self._journal_pages = journal_bytes // 2 // _PAGE_BYTES
-        self.rows_a_batch = min(256, self._journal_pages // _PAGES_A_ROW_MAY_TOUCH)
-        self._cache: Any = None
+        self.database = Database(folder, journal_bytes)
+        # By shard, the keys and lengths of its pages, the oldest first.
+        self._pages: defaultdict[int, list[tuple[bytes, int]]] = defaultdict(list)
 
-    @property
-    def is_open(self) -> bool:
-        return self._cache is not None
-
-    def is_removed(self) -> bool:
-        """SQLite would go on writing to the file that has no name. For any thread."""
-        return self.is_open and not (self._folder / "cache.db").exists()
-
-    def open(self) -> None:
-        self._cache = diskcache.Cache(
-            str(self._folder),
-            timeout=5,
-            disk=_BytesOnly,
-            eviction_policy="none",
-            cull_limit=0,
-            statistics=0,
-            sqlite_cache_size=2048,
-            # A damaged or truncated file must be an error, not a SIGBUS.
-            sqlite_mmap_size=0,
-            sqlite_wal_autocheckpoint=self._journal_pages,
-            sqlite_journal_size_limit=self._journal_bytes // 2,
-        )
-
-    def close(self) -> None:
-        if self._cache is not None:
-            with suppress(*FAILURES):
-                self._cache.close()
-            self._cache = None
-
-    def start_afresh(self) -> bool:
-        self.close()
-        for name in ("cache.db", "cache.db-wal", "cache.db-shm"):
-            (self._folder / name).unlink(missing_ok=True)
-        self.open()
+    def open(self) -> bool:
+        self.database.open()
+        self._pages.clear()
+        matches = filter(None, map(_IS_PAGE_KEY.fullmatch, self.database.newest_keys()))
+        for match in sorted(matches, key=lambda match: int(match[2])):
+            self._pages[int(match[1])].append((match[0], int(match[3])))
         return True
 
-    def get(self, key: bytes) -> Row | None:
-        return self._get(key, _decode_row)
+    def start_afresh(self) -> bool:
+        self.database.delete_files()
+        return self.open()
 
-    def rows(self, prefix: bytes = b"") -> Iterator[tuple[bytes, Row | None]]:
-        """The rows under ``prefix``, the newest first. None stands for a damaged one.
+    def shards(self) -> set[int]:
+        """Those that have pages."""
+        return {shard for shard, pages in self._pages.items() if pages}
 
-        diskcache cannot seek, and ``iterkeys`` takes quadratic time. So this looks at every key,
-        and gives one in every few other rows too, which keeps each step short if no key matches.
-        """
-        every = enumerate(reversed(self._cache), 1)
-        keys = (key for at, key in every if key.startswith(prefix) or not at % _KEYS_A_STEP)
-        while page := list(islice(keys, _ROWS_A_QUERY)):
-            # Outside a transaction, each `get` would lock and unlock the file.
-            with self._cache.transact():
-                rows = [(key, self.get(key)) for key in page if key and not key.startswith(b"!")]
-            yield from rows
+    def read(self, shard: int) -> tuple[list[Row], "array[int]"]:
+        """A shard's rows from the least recently used on, and their places in that order."""
+        with self.database.transaction():
+            pages = [self.database.get(key, Page) for key, _ in self._pages[shard]]
+            saved = self.database.get(_RECENCY_KEY % shard, Recency) or Recency([], [])
+        rows = _rows_of(pages)
+        if None in pages:
+            self.write([Change(shard, Page(rows), len(rows), is_all=True)])
+        file_ids = list(map(file_id_of, rows))
+        places = dict(zip(saved.file_ids, saved.places, strict=False))
+        unsorted = [places.get(file_id, file_id) for file_id in file_ids]
+        order = sorted(range(len(rows)), key=unsorted.__getitem__)
+        return list(map(rows.__getitem__, order)), array("q", sorted(unsorted))
 
-    def write(self, rows: Iterable[tuple[bytes, Row | None]]) -> bool:
-        """Store rows, or with None delete them, in one transaction."""
-        with self._cache.transact():
-            for key, row in rows:
-                if row is None:
-                    self._cache.delete(key)
-                else:
-                    self._set(key, row)
+    def write(self, changes: Iterable[Change]) -> bool:
+        """In transactions that keep the journal within its size."""
+        changes, is_done = iter(changes), False
+        while not is_done:
+            # They count only once their transaction has passed.
+            written: dict[int, list[tuple[bytes, int]]] = {}
+            with self.database.transaction():
+                room, is_done = self.database.journal_pages, True
+                for change in changes:
+                    pages = written[change.shard] = self._append(change)
+                    length = pages[-1][1] if pages else 0
+                    room -= _JOURNAL_PAGES_A_PAGE + length // _ROWS_A_JOURNAL_PAGE
+                    if room <= 0:
+                        is_done = False
+                        break
+            self._pages.update(written)
         return True
 
     def take_summary(self) -> Summary | None:
-        return self._take(_SUMMARY_KEY, Summary)
+        summary = self.database.get(_SUMMARY_KEY, Summary)
+        self.database.delete(_SUMMARY_KEY)
+        return summary
 
     def put_summary(self, summary: Summary) -> None:
-        self._set(_SUMMARY_KEY, summary)
+        self.database.put(_SUMMARY_KEY, summary)
 
-    def take_recency(self, chunk: int) -> list[tuple[str, int]]:
-        """URLs and block indexes, the least recently used first."""
-        return self._take(_RECENCY_KEY % chunk, list[tuple[str, int]]) or []
+    def put_recency(self, shard: int, recency: Recency) -> None:
+        self.database.put(_RECENCY_KEY % shard, recency)
 
-    def put_recency(self, chunk: int, blocks: list[tuple[str, int]]) -> None:
-        self._set(_RECENCY_KEY % chunk, blocks)
+    def _append(self, change: Change) -> list[tuple[bytes, int]]:
+        """Gives the shard's pages."""
+        shard, page, rows, is_all = change
+        pages = self._pages[shard]
+        kept = len(pages) - _count_to_merge([length for _, length in pages], len(page), rows)
+        if is_all:
+            kept = 0
+        elif kept < len(pages):
+            page = merged([*(self._sound_page(key) for key, _ in pages[kept:]), page])
+        for key, _ in pages[kept:]:
+            self.database.delete(key)
+        page = page if kept else Page(page.rows)
+        if not page:
+            if not kept:
+                self.database.delete(_RECENCY_KEY % shard)
+            return pages[:kept]
+        number = int(pages[-1][0].split()[2]) + 1 if kept else 0
+        self.database.put(key := _PAGE_KEY % (shard, number, len(page)), page)
+        return [*pages[:kept], (key, len(page))]
 
-    def _set(self, key: bytes, value: object) -> None:
-        payload = _encode(value)
-        self._cache.set(key, _seal(key, payload) + payload)
-
-    def _get(self, key: bytes, decoder: "msgpack.Decoder[T]") -> T | None:
-        sealed = self._cache.get(key)
-        if not isinstance(sealed, bytes) or sealed[:4] != _seal(key, sealed[4:]):
-            return None
-        try:
-            return decoder.decode(sealed[4:])
-        except DecodeError:
-            return None
-
-    def _take(self, key: bytes, kind: type[T]) -> T | None:
-        value = self._get(key, msgpack.Decoder(kind))
-        self._cache.delete(key)
-        return value
+    def _sound_page(self, key: bytes) -> Page:
+        if (page := self.database.get(key, Page)) is None:
+            raise ValueError("a page fails its checksum")
+        return page
 
 
-def _seal(key: bytes, payload: bytes) -> bytes:
-    return crc32(payload, crc32(key)).to_bytes(4, "little")
+def _rows_of(pages: list[Page | None]) -> list[Row]:
+    """None is a damaged page, which may have told that an earlier row is out of date."""
+    sound: list[Page] = []
+    for page in pages:
+        if page is not None:
+            sound.append(page)
+            continue
+        for row in (row for earlier in sound for row in earlier.rows):
+            row.checked_at = 0.0
+    return (sound[0] if len(sound) == 1 else merged(sound)).rows
 
 
-_encode = msgpack.Encoder().encode
-_decode_row = msgpack.Decoder(Row)
+def _count_to_merge(lengths: list[int], new_length: int, rows: int | None) -> int:
+    """How many of a shard's last pages go into the new one. A row is rewritten log(n) times."""
+    if rows is not None and sum(lengths) + new_length > 2 * rows:
+        return len(lengths)
+    count = 0
+    while True:
+        tier = new_length.bit_length() // 3
+        earlier = reversed(lengths[: len(lengths) - count])
+        alike = list(takewhile(lambda it: it.bit_length() // 3 <= tier, earlier))  # noqa: B023
+        if len(alike) + 1 < _PAGES_TO_MERGE:
+            return count
+        count, new_length = count + len(alike), new_length + sum(alike)

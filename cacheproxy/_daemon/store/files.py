@@ -7,20 +7,19 @@ neither a rename nor an fsync: one that a crash tore is an orphan, or fails its 
 import os
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-import google_crc32c as crc32c
+import anycrc
 
-from cacheproxy._daemon.store.nowait import READ_FLAGS, Buffers, open_nowait, read_nowait
+from cacheproxy._daemon.blocks import StoredFile
+from cacheproxy._daemon.store.nowait import READ_FLAGS, open_nowait, read_nowait
 from cacheproxy._daemon.store.page_cache import is_resident
 from cacheproxy._daemon.store.scratch import Scratch
-from cacheproxy._protocol import blockfile
-from cacheproxy._protocol.blockfile import HEADER_BYTES, IDENTITY_BYTES
+from cacheproxy._protocol.blockfile import relative_path, seal_ns
 
-SHARDS = 256
+SUBFOLDERS = 256
 # A file up to this length is always read whole.
 SMALL_BYTES = 256 * 2**10
 # A part of a longer one is read and checksummed in whole chunks.
@@ -28,24 +27,12 @@ CHUNK_BYTES = 64 * 2**10
 
 _FILE_NAME = re.compile(r"[0-9a-f]{16}\.blk")
 _CREATE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
+# What ``zlib.crc32`` gives a client, in a third of the time.
+_crc32 = anycrc.Model("CRC32-ISO-HDLC").calc
 
 
 class DamagedBlockError(Exception):
     """The file is not what was written."""
-
-
-class StoredFile(NamedTuple):
-    file_id: int
-    url: str
-    length: int
-
-
-def seal_ns(file_id: int) -> int:
-    """The time of change that a new file is given, and that any later write would replace.
-
-    It lies before the daemon's start, on an even second, which every file system can store.
-    """
-    return ((file_id >> 8) // 2_000_000 - 1) * 2 * 10**9
 
 
 class BlockFiles:
@@ -55,10 +42,9 @@ class BlockFiles:
         self._file_mode = file_mode
         self._scratch = Scratch()
 
-    def write(self, file: StoredFile, body: bytes | bytearray) -> None:
+    def write(self, file_id: int, url: str, body: bytes | bytearray) -> StoredFile:
         """Leaves no file behind if it fails."""
-        path = self._path(file.file_id)
-        header = blockfile.header(*file, crc32c.value(body))
+        path, file = self._path(file_id), StoredFile(file_id, url, len(body), _crc32(body))
         try:
             fd = os.open(path, _CREATE_FLAGS, self._file_mode)
         except FileNotFoundError:
@@ -67,16 +53,20 @@ class BlockFiles:
             fd = os.open(path, _CREATE_FLAGS, self._file_mode)
         try:
             try:
-                if os.writev(fd, (header, body)) < len(header) + len(body):
+                if os.write(fd, body) < len(body):
                     raise OSError(0, "The disk took only a part of the file")
-                # If this fails, the first direct read has the file verified instead.
-                with suppress(OSError):
-                    os.utime(fd, ns=(seal_ns(file.file_id),) * 2)
+                self.seal(fd, file_id)
             finally:
                 os.close(fd)
         except OSError:
-            self.delete(file.file_id)
+            self.delete(file_id)
             raise
+        return file
+
+    def seal(self, fd: int, file_id: int) -> None:
+        """If this fails, the file never counts as verified, and each read is checksummed."""
+        with suppress(OSError):
+            os.utime(fd, ns=(seal_ns(file_id),) * 2)
 
     def delete(self, file_id: int) -> None:
         with suppress(FileNotFoundError):
@@ -93,36 +83,42 @@ class BlockFiles:
             return os.open(path, os.O_RDONLY)
 
     def read_whole(self, file: StoredFile, *, wait: bool) -> bytearray:
-        """The block, checked against its identity and checksum."""
-        header, body = bytearray(HEADER_BYTES), bytearray(file.length)
-        self._read(file.file_id, [header, body], 0, wait)
-        if header != blockfile.header(*file, crc32c.value(body)):
+        """The block, checked against its checksum."""
+        body = bytearray(file.length)
+        self._read(file.file_id, body, 0, wait)
+        if _crc32(body) != file.crc32:
             raise DamagedBlockError
         return body
 
-    def read_small(self, file_id: int, url: str, length: int) -> memoryview:
+    def read_small(self, file: StoredFile) -> memoryview:
         """The same if it is in memory, for the event loop's thread alone."""
-        whole = self._scratch.lend(HEADER_BYTES + length)
-        self._read(file_id, [whole], 0, wait=False)
-        body = whole[HEADER_BYTES:]
-        if whole[:HEADER_BYTES] != blockfile.header(file_id, url, length, crc32c.value(body)):
+        body = self._scratch.lend(file.length)
+        self._read(file.file_id, body, 0, wait=False)
+        if _crc32(body) != file.crc32:
             raise DamagedBlockError
         return body
 
-    def is_sound_and_sealed(self, file_id: int, url: str, length: int) -> bool:
+    def is_sound_and_sealed(self, file: StoredFile) -> bool:
         """For the event loop's thread alone. False also if that cannot be told from memory."""
         try:
-            self.read_small(file_id, url, length)
-            return os.stat(self._path(file_id)).st_mtime_ns == seal_ns(file_id)
+            self.read_small(file)
+            return os.stat(self._path(file.file_id)).st_mtime_ns == seal_ns(file.file_id)
         except (OSError, DamagedBlockError):
             return False
 
     def verify(self, file: StoredFile, for_parts: bool) -> Sequence[int]:
         """Check the whole file. With ``for_parts``, gives the CRC up to each chunk and the end."""
+        fd = self.open(file.file_id, wait=True)
+        try:
+            # A copy of the folder has other times. First, so that a write from now on shows.
+            if os.fstat(fd).st_mtime_ns != seal_ns(file.file_id):
+                self.seal(fd, file.file_id)
+        finally:
+            os.close(fd)
         body = memoryview(self.read_whole(file, wait=True))
         running_crcs = array("I", [0])
         for start in range(0, file.length if for_parts else 0, CHUNK_BYTES):
-            running_crcs.append(crc32c.extend(running_crcs[-1], body[start : start + CHUNK_BYTES]))
+            running_crcs.append(_crc32(body[start : start + CHUNK_BYTES], running_crcs[-1]))
         return running_crcs if for_parts else ()
 
     def is_resident(self, file_id: int, length: int) -> bool:
@@ -138,19 +134,15 @@ class BlockFiles:
 
     def is_in_memory(self, fd: int, length: int) -> bool:
         """The same for an open file."""
-        return is_resident(fd, 0, HEADER_BYTES + length)
+        return not length or is_resident(fd, 0, length)
 
-    def is_unchanged_in_memory(self, fd: int, file: StoredFile, modified_ns: int) -> bool:
-        """Whether an open file is all in the page cache, with this identity and time of change."""
-        identity = bytearray(IDENTITY_BYTES)
-        # First, since any read could bring pages in.
-        if not self.is_in_memory(fd, file.length):
-            return False
+    def is_unchanged_in_memory(self, fd: int, file: StoredFile) -> bool:
+        """Whether an open file is all in the page cache, and still has its seal."""
         try:
-            read_nowait(fd, [identity], 0)
-            return identity == blockfile.identity(*file) and os.fstat(fd).st_mtime_ns == modified_ns
+            is_sealed = os.fstat(fd).st_mtime_ns == seal_ns(file.file_id)
         except OSError:
             return False
+        return is_sealed and self.is_in_memory(fd, file.length)
 
     def bring_in(self, file_ids: Sequence[int]) -> None:
         """Have the disk read these files together, without waiting for it. Only ever a hint."""
@@ -169,8 +161,8 @@ class BlockFiles:
         first, stop = offset // CHUNK_BYTES, -(-(offset + count) // CHUNK_BYTES)
         start = first * CHUNK_BYTES
         chunks = bytearray(min(stop * CHUNK_BYTES, file.length) - start)
-        self._read(file.file_id, [chunks], HEADER_BYTES + start, wait)
-        if crc32c.extend(running_crcs[first], chunks) != running_crcs[stop]:
+        self._read(file.file_id, chunks, start, wait)
+        if _crc32(chunks, running_crcs[first]) != running_crcs[stop]:
             raise DamagedBlockError
         del chunks[offset - start + count :], chunks[: offset - start]
         return chunks
@@ -185,32 +177,43 @@ class BlockFiles:
                 gone.add(file_id)
         return gone
 
-    def ids_in(self, shard: int) -> Iterator[int]:
-        """The files in one subfolder that bear a name of ours. Any other is a stranger's."""
-        with suppress(FileNotFoundError), os.scandir(f"{self._root}{shard:02x}") as entries:
-            for entry in entries:
-                if _FILE_NAME.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
-                    file_id = int(entry.name[:16], 16)
-                    if file_id & 0xFF == shard:
-                        yield file_id
+    def compare(self, subfolder: int, file_ids: Collection[int]) -> tuple[list[int], list[int]]:
+        """Those of ``file_ids`` that the subfolder lacks, and the others that it has.
 
-    def shards(self) -> list[int]:
-        """The subfolders that may hold files of ours."""
+        Only a file with a name of ours counts. Any other is a stranger's.
+        """
+        folder, names = f"{self._root}{subfolder:02x}/", set()
+        with suppress(FileNotFoundError):
+            names = set(os.listdir(folder))
+        expected = set(map("%016x.blk".__mod__, file_ids))
+        others = [
+            int(name[:16], 16)
+            for name in filter(_FILE_NAME.fullmatch, names - expected)
+            if name[14:16] == f"{subfolder:02x}" and _is_plain_file(folder + name)
+        ]
+        return [int(name[:16], 16) for name in expected - names], others
+
+    def subfolders(self) -> list[int]:
+        """Those that may hold files of ours."""
         try:
             names = set(os.listdir(self._root))
         except OSError:
-            return list(range(SHARDS))
-        return [shard for shard in range(SHARDS) if f"{shard:02x}" in names]
+            return list(range(SUBFOLDERS))
+        return [number for number in range(SUBFOLDERS) if f"{number:02x}" in names]
 
-    def _read(self, file_id: int, buffers: Buffers, offset: int, wait: bool) -> None:
+    def _read(self, file_id: int, buffer: bytearray | memoryview, offset: int, wait: bool) -> None:
         fd = self.open(file_id, wait=True) if wait else open_nowait(self._path(file_id))
         try:
             if not wait:
-                read_nowait(fd, buffers, offset)
-            elif os.preadv(fd, buffers, offset) < sum(map(len, buffers)):
+                read_nowait(fd, buffer, offset)
+            elif os.preadv(fd, [buffer], offset) < len(buffer):
                 raise DamagedBlockError
         finally:
             os.close(fd)
 
     def _path(self, file_id: int) -> str:
-        return self._root + blockfile.relative_path(file_id)
+        return self._root + relative_path(file_id)
+
+
+def _is_plain_file(path: str) -> bool:
+    return os.path.isfile(path) and not os.path.islink(path)

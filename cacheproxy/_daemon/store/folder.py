@@ -9,9 +9,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from cacheproxy._protocol.blockfile import FORMAT
 from cacheproxy._protocol.errors import StartupError
-
-FORMAT = 1
 
 _LOCK_NAME = "cacheproxy.lock"
 _VERSIONED_NAME = re.compile(r"(?:blocks|catalogue)-v([0-9]+)")

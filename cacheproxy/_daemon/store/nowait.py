@@ -9,11 +9,8 @@ import errno
 import os
 import struct
 import sys
-from collections.abc import Sequence
 
 from cacheproxy._daemon.store.page_cache import is_resident
-
-Buffers = Sequence[bytearray | memoryview]
 
 _OPENAT2 = ctypes.c_long(437)  # the same on every architecture
 _AT_FDCWD = ctypes.c_long(-100)
@@ -52,9 +49,11 @@ def open_nowait(path: str) -> int:
     return fd
 
 
-def read_nowait(fd: int, buffers: Buffers, offset: int) -> None:
-    """Fill ``buffers`` whole. A short file looks like one that is partly in memory."""
-    length = sum(map(len, buffers))
+def read_nowait(fd: int, buffer: bytearray | memoryview, offset: int) -> None:
+    """Fill ``buffer`` whole. A short file looks like one that is partly in memory."""
+    length, buffers = len(buffer), [buffer]
+    if not length:
+        return
     try:
         count = os.preadv(fd, buffers, offset, _RWF_NOWAIT) if _RWF_NOWAIT else None
     except (OSError, NotImplementedError) as error:

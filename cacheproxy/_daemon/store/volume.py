@@ -14,8 +14,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
+from cacheproxy._daemon.blocks import StoredFile
 from cacheproxy._daemon.counters import Counters
-from cacheproxy._daemon.store.files import BlockFiles, StoredFile
+from cacheproxy._daemon.store.files import BlockFiles
 from cacheproxy._daemon.store.space import Space
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,9 @@ _REST_AFTER_ERROR_S = 1.0
 _READ_PATIENCE_S = 5.0
 _RETRIES_A_TURN = 256
 
-_Write = tuple[StoredFile, bytes | bytearray, "asyncio.Future[bool]"]
+# Called once: with the file, which is then the callee's, or with None if the disk failed.
+OnWritten = Callable[[StoredFile | None], None]
+_Write = tuple[int, str, bytes | bytearray, OnWritten]
 _IfUnwanted = Callable[[Future[T]], None] | None
 
 
@@ -88,22 +91,31 @@ class Volume:
 
     def new_id(self) -> int:
         self._sequence += 1
-        return self._sequence << 8 | self._sequence % self.space.shards
+        return self._sequence << 8 | self._sequence % self.space.subfolders
 
     def is_from_this_start(self, file_id: int) -> bool:
         return self._first_sequence < file_id >> 8 <= self._sequence
 
-    async def write(self, url: str, body: bytes | bytearray) -> StoredFile | None:
-        """Write a block that fits. None if the disk failed."""
-        file = StoredFile(self.new_id(), url, len(body))
-        self.space.take(url, file.length)
-        written: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._writes.append((file, body, written))
+    def start_write(self, url: str, body: bytes | bytearray, on_end: OnWritten) -> None:
+        """Of a block that fits."""
+        self.space.take(url, len(body))
+        self._writes.append((self.new_id(), url, body, on_end))
         self._has_work.set()
+
+    async def write(self, url: str, body: bytes | bytearray) -> StoredFile | None:
+        written: asyncio.Future[StoredFile | None] = asyncio.get_running_loop().create_future()
+
+        def on_end(file: StoredFile | None) -> None:
+            if not written.cancelled():
+                written.set_result(file)
+            elif file is not None:
+                self.delete(file)
+
+        self.start_write(url, body, on_end)
         try:
-            return file if await written else None
+            return await written
         except asyncio.CancelledError:
-            if not written.cancelled() and written.result():
+            if not written.cancelled() and (file := written.result()) is not None:
                 self.delete(file)
             raise
 
@@ -224,7 +236,7 @@ class Volume:
 
     def _work(
         self, deletions: list[StoredFile], writes: deque[_Write]
-    ) -> tuple[list[_Write], dict[int, Exception]]:
+    ) -> tuple[list[tuple[_Write, StoredFile | None]], dict[int, Exception]]:
         """Do the deletions, and take a turn's worth from ``writes``."""
         errors: dict[int, Exception] = {}
         for file in deletions:
@@ -237,15 +249,15 @@ class Volume:
         blocker = next(iter(errors.values()), None)
         tried, written_bytes = [], 0
         while writes and written_bytes < _TURN_BYTES:
-            tried.append(writes.popleft())
-            file, body, _ = tried[-1]
+            write, stored = writes.popleft(), None
             try:
                 if blocker is not None:
                     raise blocker
-                self.files.write(file, body)
-                written_bytes += file.length
+                stored = self.files.write(*write[:3])
+                written_bytes += stored.length
             except (OSError, MemoryError) as error:
-                errors[file.file_id] = error.with_traceback(None)
+                errors[write[0]] = error.with_traceback(None)
+            tried.append((write, stored))
             self._busy_since = time.monotonic()
         return tried, errors
 
@@ -263,14 +275,10 @@ class Volume:
             if file.file_id in errors:
                 self.space.take(file.url, file.length)
                 self.undeleted.append(file)
-        for file, _, written in tried:
-            is_written = file.file_id not in errors
-            if not is_written:
-                self.space.give_back(file.url, file.length)
-            if not written.cancelled():
-                written.set_result(is_written)
-            elif is_written:
-                self.delete(file)
+        for (_, url, body, on_end), stored in tried:
+            if stored is None:
+                self.space.give_back(url, len(body))
+            on_end(stored)
 
 
 def _close_unwanted(opening: Future[int]) -> None:

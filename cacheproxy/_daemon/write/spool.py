@@ -10,10 +10,10 @@ from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from dataclasses import dataclass
 
-from cacheproxy._daemon.blocks import block_count, block_length
+from cacheproxy._daemon.blocks import StoredFile, block_count, block_length
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.fill.memory import MemoryBudget
-from cacheproxy._daemon.store.files import DamagedBlockError, StoredFile
+from cacheproxy._daemon.store.files import DamagedBlockError
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
 # Without memory for a block, a spool writes pieces of about this size.

@@ -26,6 +26,7 @@ from cacheproxy._daemon.tasks import Tasks
 from cacheproxy._daemon.write.sending import Sender
 from cacheproxy._daemon.write.spool import Spool, SpoolRoom
 from cacheproxy._daemon.write.uploads import Uploads
+from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import CacheProxyError, OriginThrottledError
 from cacheproxy._protocol.urls import ObjectUrl
 
@@ -138,7 +139,7 @@ class Writer(Sender):
                 # Another write may have overtaken this one, so the next reader asks first.
                 self._revalidator.distrust(cached)
             for index, file in change.hand_over().items():
-                self._cache.commit(cached, index, file)
+                self._cache.commit(cached, index * BLOCK_BYTES, file)
 
     async def _flush_catalogue(self) -> bool:
         """Unlike ``settle``, this waits for no block file. False if the catalogue fails."""

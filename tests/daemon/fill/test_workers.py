@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from cacheproxy import Client
+from cacheproxy._daemon.blocks import StoredFile
 from cacheproxy._daemon.fill.workers import pool
-from cacheproxy._daemon.store.files import StoredFile
 from cacheproxy._demo.bucket import Synthetic
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from tests.support.daemons import eventually

@@ -117,7 +117,7 @@ def test_entries_that_failed_in_an_outage_are_fetched_after_it(bucket, daemon, n
     assert settled(daemon, manifest)["failures"] == []
 
 
-def test_a_ranged_entry_fetches_only_its_blocks(bucket, daemon):
+def test_a_ranged_entry_fetches_only_its_bytes(bucket, daemon):
     bucket.put("shard", Synthetic(50 * BLOCK_BYTES, 1))
     start, end = 7 * BLOCK_BYTES - 5, 7 * BLOCK_BYTES + 5
     manifest = post(daemon, [{"url": bucket.url("shard"), "start": start, "end": end}])
@@ -125,7 +125,7 @@ def test_a_ranged_entry_fetches_only_its_blocks(bucket, daemon):
     answer = daemon.get("/s3/data/shard", {"Range": f"bytes={start}-{end - 1}"})
     assert answer.headers["X-Cache"] == "prefetched"
     assert Synthetic(50 * BLOCK_BYTES, 1).matches(answer.body, start)
-    assert bucket.sent_bytes() == 2 * BLOCK_BYTES
+    assert bucket.sent_bytes() == 10
     assert settled(daemon, manifest)["read"] == 1
 
 

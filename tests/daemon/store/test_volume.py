@@ -31,10 +31,10 @@ async def disk(tmp_path):
 async def test_the_first_write_of_a_long_batch_does_not_wait_for_the_last(disk, monkeypatch):
     released, write = threading.Event(), disk.files.write
 
-    def last_hangs(file, body):
-        if file.url == URLS[-1]:
+    def last_hangs(file_id, url, body):
+        if url == URLS[-1]:
             released.wait()
-        write(file, body)
+        return write(file_id, url, body)
 
     monkeypatch.setattr(disk.files, "write", last_hangs)
     writes = [asyncio.create_task(disk.write(url, BODY)) for url in URLS]
@@ -62,10 +62,10 @@ async def test_a_failed_deletion_stops_every_write_that_was_promised_its_room(di
 async def test_a_write_that_finds_no_memory_fails_alone(disk, monkeypatch):
     write = disk.files.write
 
-    def first_fails(file, body):
-        if file.url == URLS[0]:
+    def first_fails(file_id, url, body):
+        if url == URLS[0]:
             raise MemoryError
-        write(file, body)
+        return write(file_id, url, body)
 
     monkeypatch.setattr(disk.files, "write", first_fails)
     failed, written = await asyncio.gather(*(disk.write(url, b"x") for url in URLS[:2]))

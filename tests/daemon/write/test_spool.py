@@ -9,8 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from cacheproxy._daemon import blocks
+from cacheproxy._daemon.blocks import StoredFile
 from cacheproxy._daemon.fill.memory import MemoryBudget
-from cacheproxy._daemon.store.files import DamagedBlockError, StoredFile
+from cacheproxy._daemon.store.files import DamagedBlockError
 from cacheproxy._daemon.write import spool as spool_module
 from cacheproxy._daemon.write.spool import Spool, SpoolRoom
 from cacheproxy._daemon.write.uploads import SPOOL_IDLE_S, Uploads

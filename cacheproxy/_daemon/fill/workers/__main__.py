@@ -13,7 +13,7 @@ import uvloop
 from msgspec.structs import replace
 
 from cacheproxy._daemon.access import AllowedUrl
-from cacheproxy._daemon.blocks import block_length
+from cacheproxy._daemon.blocks import StoredFile
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.fill.memory import MemoryBudget, Urgency
 from cacheproxy._daemon.fill.pipeline import open_block, run_fill
@@ -23,7 +23,7 @@ from cacheproxy._daemon.heap import calm_the_collector, keep_heap_trimmed
 from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.origin.transfer import Transfer
 from cacheproxy._daemon.settings import ServiceSettings
-from cacheproxy._daemon.store.files import BlockFiles, StoredFile
+from cacheproxy._daemon.store.files import BlockFiles
 from cacheproxy._daemon.store.folder import Folder
 from cacheproxy._daemon.tasks import Tasks, ends_within
 from cacheproxy._protocol.urls import parse_url
@@ -76,35 +76,38 @@ class Worker:
 
     async def _fetch(self, order: FillOrder) -> Outcome:
         url, asked_at = AllowedUrl(parse_url(order.url)), time.monotonic()
-        client, known, index = self._origins.client(url), order.known, order.index
-        opening = open_block(client, url, known, index) if known else Transfer.begin(client, url)
+        client, known = self._origins.client(url), order.known
+        if known is None:
+            opening = Transfer.begin(client, url)
+        else:
+            opening = open_block(client, url, known, order.span(known.size))
         with closing(await opening) as transfer:
             latency_s, known = time.monotonic() - asked_at, known or transfer.info
-            excess_bytes = max(0, block_length(known.size, index) - order.room_bytes)
+            excess_bytes = max(0, len(span := order.span(known.size)) - order.room_bytes)
             if excess_bytes and not await self._take_memory(excess_bytes):
                 return Outcome(order.file_id)
             try:
-                info, crcs, block, _ = await run_fill(transfer, known, index, None)
+                info, crcs, block, _ = await run_fill(transfer, known, span, None)
             finally:
                 self._unsent_bytes += excess_bytes
         body = cast(bytes, block)
-        is_written = not excess_bytes and await self._write(order, body)
-        return Outcome(order.file_id, info, crcs, latency_s, None if is_written else body)
+        if not excess_bytes and (file := await self._write(order, body)):
+            return Outcome(order.file_id, info, crcs, latency_s, file.crc32)
+        return Outcome(order.file_id, info, crcs, latency_s, body=body)
 
     async def _take_memory(self, size: int) -> bool:
         give_up_at = time.monotonic() + _MEMORY_PATIENCE_S
         return await self._memory.take(size, Urgency, lambda: time.monotonic() > give_up_at)
 
-    async def _write(self, order: FillOrder, body: bytes) -> bool:
-        file = StoredFile(order.file_id, order.url, len(body))
+    async def _write(self, order: FillOrder, body: bytes) -> StoredFile | None:
+        writing = self._writer.submit(self._files.write, order.file_id, order.url, body)
         try:
             async with asyncio.timeout(_WRITE_PATIENCE_S):
-                await asyncio.wrap_future(self._writer.submit(self._files.write, file, body))
+                return await asyncio.wrap_future(writing)
         except OSError:
             # A slow write may yet land.
-            self._writer.submit(self._files.delete, file.file_id)
-            return False
-        return True
+            self._writer.submit(self._files.delete, order.file_id)
+            return None
 
 
 async def _serve() -> None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, msgpack
 
+from cacheproxy._daemon.blocks import block_span
 from cacheproxy._daemon.counters import OriginCounters
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.settings import ServiceSettings
@@ -25,10 +26,14 @@ class FillOrder(Struct, array_like=True, gc=False):
     url: str
     # The most that the file may hold. The daemon keeps so much room and memory for it.
     room_bytes: int
-    index: int = 0
-    # None asks for whichever version is current.
+    start: int = 0
+    # None asks for the first block of whichever version is current.
     known: ObjectInfo | None = None
     file_id: int = 0
+
+    def span(self, size: int) -> range:
+        is_first = self.known is None
+        return block_span(size, 0) if is_first else range(self.start, self.start + self.room_bytes)
 
 
 class Outcome(Struct, array_like=True, gc=False):
@@ -37,6 +42,8 @@ class Outcome(Struct, array_like=True, gc=False):
     info: ObjectInfo | None = None
     crcs: dict[str, int] = {}
     latency_s: float = 0.0
+    # Of the file.
+    crc32: int = 0
     # The block, if it could not be written.
     body: bytes | None = None
 

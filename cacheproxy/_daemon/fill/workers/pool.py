@@ -11,14 +11,13 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from cacheproxy._daemon.blocks import block_length
+from cacheproxy._daemon.blocks import StoredFile
 from cacheproxy._daemon.fill.memory import MemoryBudget
 from cacheproxy._daemon.fill.pipeline import FillResult
 from cacheproxy._daemon.fill.workers import messages
 from cacheproxy._daemon.fill.workers.messages import FillOrder, Outcome, Report
 from cacheproxy._daemon.origin.client import OriginClient
 from cacheproxy._daemon.origin.registry import Origins
-from cacheproxy._daemon.store.files import StoredFile
 from cacheproxy._daemon.store.volume import Volume
 from cacheproxy._daemon.tasks import Tasks, ends_within
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
@@ -150,7 +149,7 @@ class Workers:
         client.note_success("get", outcome.latency_s)
         if outcome.body is not None:
             return on_end(FillResult(info, outcome.crcs, outcome.body))
-        file = StoredFile(order.file_id, order.url, block_length(info.size, order.index))
+        file = StoredFile(order.file_id, order.url, len(order.span(info.size)), outcome.crc32)
         self._volume.space.take(file.url, file.length)
         return on_end(FillResult(info, outcome.crcs, b"", file))
 

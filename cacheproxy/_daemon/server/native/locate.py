@@ -13,7 +13,7 @@ from cacheproxy._daemon.read.direct import Grant, Report
 from cacheproxy._daemon.server.native.documents import Count, Fields
 from cacheproxy._daemon.server.native.requests import NativeRequest, checked_job, reply_lines
 from cacheproxy._daemon.server.reply import Reply
-from cacheproxy._protocol.blockfile import BLOCK_BYTES
+from cacheproxy._protocol.blockfile import BLOCK_BYTES, FORMAT
 from cacheproxy._protocol.errors import LimitExceededError
 from cacheproxy._protocol.limits import (
     MAX_LOCATE_REQUEST_BYTES,
@@ -38,6 +38,8 @@ class _Request(Fields):
     job: str | None = None
     in_order: bool = False
     ahead: bool = False
+    # Of the files that the client can read. One that knows another is sent to HTTP.
+    format: int = 1
     report: _Report | None = None
 
 
@@ -56,6 +58,7 @@ class _BlocksRequest(Fields):
     url: str
     etag: str
     block: Count | None = None
+    format: int = 1
     job: str | None = None
     report: _BlocksReport | None = None
 
@@ -72,7 +75,9 @@ async def objects(request: NativeRequest) -> web.StreamResponse:
             direct.report(asked.report.grant, asked.report.tried, asked.report.failed)
 
     try:
-        if not (asked.in_order and urls):
+        if asked.format != FORMAT:
+            grant = Grant([None] * len(urls), job, arrived_at)
+        elif not (asked.in_order and urls):
             grant = await direct.locate(urls, job)
         else:
             if waits := not asked.ahead and direct.is_arriving(urls[0]):
@@ -96,7 +101,9 @@ async def blocks(request: NativeRequest) -> web.StreamResponse:
         direct.report_blocks(url, asked.etag, report, job, reads_on=asked.block is not None)
     if asked.block is None:
         return await _send(request, {})
-    grant = await direct.locate_blocks(url, asked.etag, asked.block, job)
+    grant = Grant([], job, arrived_at)
+    if asked.format == FORMAT:
+        grant = await direct.locate_blocks(url, asked.etag, asked.block, job)
     return await _send(request, _describe(request, grant, arrived_at))
 
 
@@ -106,7 +113,7 @@ def _describe(request: NativeRequest, grant: Grant, arrived_at: float) -> dict[s
         # Percent-encoded, since a path need not be UTF-8.
         "folder": _as_uri(request.service.blocks_folder),
         "owner": os.geteuid(),
-        "files": [it and (it.file_id, it.length, it.verified_mtime_ns) for it in grant.blocks],
+        "files": [it and (it.file_id, it.length, it.crc32) for it in grant.blocks],
     }
 
 

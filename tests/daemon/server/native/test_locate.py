@@ -1,3 +1,5 @@
+import zlib
+
 import pytest
 
 from cacheproxy._daemon.read import direct
@@ -17,7 +19,7 @@ def daemon(start_daemon):
 
 
 def locate(daemon, urls=(), **fields):
-    answer = daemon.request("POST", "/v1/locate", {"urls": list(urls), **fields})
+    answer = daemon.request("POST", "/v1/locate", {"urls": list(urls), "format": 2, **fields})
     assert answer.status == 200, answer.body
     return answer.json()
 
@@ -31,12 +33,17 @@ def test_the_answer_names_each_cached_file_and_fetches_nothing(bucket, daemon):
     cache(daemon, bodies)
     bucket.reset_counts()
     answer = locate(daemon, ["s3://data/cold", url, "no url"])
-    cold, (file_id, length, modified_ns), malformed = answer["files"]
-    path = daemon.cache_dir / "blocks-v1" / blockfile.relative_path(file_id)
+    cold, (file_id, length, crc32), malformed = answer["files"]
+    path = daemon.cache_dir / "blocks-v2" / blockfile.relative_path(file_id)
     assert answer["folder"] == path.parents[1].as_uri()
-    assert (cold, malformed, length, modified_ns) == (None, None, 1000, path.stat().st_mtime_ns)
-    assert path.read_bytes()[blockfile.HEADER_BYTES :] == body
+    assert (cold, malformed, length, crc32) == (None, None, 1000, zlib.crc32(body))
+    assert path.read_bytes() == body
     assert (bucket.count("get"), hits(daemon)) == (0, 0)
+
+
+def test_a_client_of_format_1_is_sent_to_http(bucket, daemon):
+    cache(daemon, bodies := put_many(bucket, 2))
+    assert daemon.request("POST", "/v1/locate", {"urls": [*bodies]}).json()["files"] == [None] * 2
 
 
 def test_a_report_counts_what_was_read_and_only_once(bucket, daemon):
@@ -95,7 +102,7 @@ def shard(bucket, start_daemon):
     cache(daemon, {"s3://data/shard": body})
 
     def ask(**fields):
-        request = {"url": "s3://data/shard", "etag": stored.etag, **fields}
+        request = {"url": "s3://data/shard", "etag": stored.etag, "format": 2, **fields}
         return daemon.request("POST", "/v1/locate/blocks", request)
 
     ask.daemon, ask.body = daemon, body
@@ -106,8 +113,8 @@ def test_blocks_are_named_in_a_row_once_each_has_been_verified(shard):
     lengths = [[file[1] for file in shard(block=n).json()["files"]] for n in (2, 1, 0, 3)]
     assert lengths == [[10], [BLOCK_BYTES, 10], [BLOCK_BYTES, BLOCK_BYTES, 10], []]
     ((file_id, _, _),) = shard(block=2).json()["files"]
-    path = shard.daemon.cache_dir / "blocks-v1" / blockfile.relative_path(file_id)
-    assert path.read_bytes()[blockfile.HEADER_BYTES :] == shard.body[-10:]
+    path = shard.daemon.cache_dir / "blocks-v2" / blockfile.relative_path(file_id)
+    assert path.read_bytes() == shard.body[-10:]
     assert hits(shard.daemon) == 0
 
 

@@ -345,7 +345,7 @@ def test_a_delete_does_not_wait_for_another_keys_hung_fill(bucket, daemon, path,
     bucket.put("other", b"x")
     files, is_held, is_well = daemon.service.cache.volume.files, Event(), Event()
     write = files.write
-    monkeypatch.setattr(files, "write", lambda *it: (is_held.set(), is_well.wait(), write(*it)))
+    monkeypatch.setattr(files, "write", lambda *it: (is_held.set(), is_well.wait(), write(*it))[-1])
     try:
         daemon.get("/s3/data/other")
         assert is_held.wait(60)

@@ -1,0 +1,51 @@
+"""The index's name for an object is its URL, if it came from the endpoint that the URL has now."""
+
+import hashlib
+from collections.abc import Mapping
+
+from cacheproxy._daemon.compact import compact, expand, unpack_common, whole_seconds
+from cacheproxy._daemon.model import ObjectInfo, folder_of
+from cacheproxy._daemon.store.rows import NAME_END, Row
+from cacheproxy._protocol.access import origin_name
+
+# Any other name has this and the endpoint's tag before the URL, so that no read can match it.
+_FOREIGN = "\0"
+_TAG_CHARS = 16
+
+
+def url_in(name: str) -> str:
+    return name[1 + _TAG_CHARS :] if name.startswith(_FOREIGN) else name
+
+
+class Names:
+    def __init__(self, endpoints: Mapping[str, str]) -> None:
+        self._tags = {
+            name: hashlib.sha256(endpoint.encode()).hexdigest()[:_TAG_CHARS]
+            for name, endpoint in endpoints.items()
+        }
+
+    def tag_of(self, name: str) -> str:
+        if name.startswith(_FOREIGN):
+            return name[1 : 1 + _TAG_CHARS]
+        return self._tags.get(origin_name(self._tags, name), "")
+
+    def name_of(self, tag: str, url: str) -> str:
+        return url if self.tag_of(url) == tag else _FOREIGN + tag.ljust(_TAG_CHARS) + url
+
+    def folder_in(self, common: bytes) -> str:
+        """What the names of its objects begin with."""
+        return self.name_of(*unpack_common(common)[:2])
+
+    def pack(self, name: str, info: ObjectInfo) -> tuple[int, bytes, bytes]:
+        """A row's ``modified_s``, ``common`` and ``record``."""
+        folder = folder_of(url := url_in(name))
+        common, own = compact(self.tag_of(name), folder, info)
+        return whole_seconds(info.modified_at), common, url[len(folder) :].encode() + NAME_END + own
+
+    def name_in(self, row: Row) -> str:
+        return self.folder_in(row.common) + row.record.partition(NAME_END)[0].decode()
+
+
+def info_in(row: Row) -> ObjectInfo:
+    size = row.length if row.part is None else row.part.size
+    return expand(row.common, row.record.partition(NAME_END)[2], size, row.modified_s)

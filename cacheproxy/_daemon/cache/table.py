@@ -1,0 +1,275 @@
+"""The index's columns. Each block has a slot, and a small object is nothing but its slot.
+
+Its name and version are a record in its shard's arena. The blocks of a large object have no
+record here: there are few, and their ``CachedObject`` stays in memory.
+"""
+
+from array import array
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, compress, count
+from operator import attrgetter, or_
+
+from cacheproxy._daemon.blocks import Block, StoredFile
+from cacheproxy._daemon.cache.names import url_in
+from cacheproxy._daemon.columns import grow, widened
+from cacheproxy._daemon.compact import expand
+from cacheproxy._daemon.model import ObjectInfo
+from cacheproxy._daemon.store.rows import NAME_END, SHARDS, Row, digest_of, shard_of
+
+_SLOT_BITS = 32
+_SLOT_MASK = 2**_SLOT_BITS - 1
+# A bucket is kept sorted, so there are enough for an insertion to move little.
+_BUCKET_SHIFT = 20
+_BUCKETS_A_SHARD = 2 ** (32 - _BUCKET_SHIFT) // SHARDS
+_SLOTS_A_TURN = 4096
+_LEAST_GARBAGE_BYTES = 4096
+
+
+class _Commons:
+    """The common parts that records share, each under a number for as long as one does."""
+
+    def __init__(self, folder_in: Callable[[bytes], str]) -> None:
+        # By number. 0 stands for a slot with no record.
+        self.packed = [b""]
+        self.folders = [""]
+        self.numbers: dict[bytes, int] = {}
+        self._users = array("I", [0])
+        self._free: list[int] = []
+        self._folder_in = folder_in
+
+    def take(self, common: bytes, users: int = 1) -> int:
+        if (number := self.numbers.get(common)) is None:
+            number = self.numbers[common] = self._free.pop() if self._free else len(self.packed)
+            self.packed[number : number + 1] = [common]
+            self.folders[number : number + 1] = [self._folder_in(common)]
+            grow(self._users, number + 1)
+        self._users[number] += users
+        return number
+
+    def take_all(self, commons: list[bytes]) -> list[int]:
+        numbers = list(map(self.numbers.get, commons, [0] * len(commons)))
+        if 0 in numbers:
+            numbers = [it or self.take(commons[at], 0) for at, it in enumerate(numbers)]
+        users = self._users
+        for number in numbers:
+            users[number] += 1
+        return numbers
+
+    def give_back(self, number: int) -> None:
+        self._users[number] -= 1
+        if not self._users[number]:
+            del self.numbers[self.packed[number]]
+            self.packed[number], self.folders[number] = b"", ""
+            self._free.append(number)
+
+
+class Table:
+    """Slot 0 stands for none."""
+
+    def __init__(self, folder_in: Callable[[bytes], str]) -> None:
+        # 0 for a free slot.
+        self.file_ids = array("Q", [0])
+        self.lengths = array("I", [0])
+        self.checked_at = array("d", [0])
+        self.modified_s = array("I", [0])
+        self.shards = array("B", [0])
+        # ``BlockStore``'s, and 0 for a new block.
+        self.verified = array("B", [0])
+        self.blocks_by_shard = [0] * SHARDS
+        # By slot, the blocks that have no record.
+        self.parts: dict[int, Block] = {}
+        self.small_objects = 0
+        self._crcs = array("I", [0])
+        self._common_numbers = array("H", [0])
+        self._record_starts = array("I", [0])
+        self._record_lengths = array("B", [0])
+        self._free = array("I")
+        self._part_slots: list[set[int]] = [set() for _ in range(SHARDS)]
+        self._commons = _Commons(folder_in)
+        self._arenas = [bytearray() for _ in range(SHARDS)]
+        self._garbage_bytes = [0] * SHARDS
+        # Each item is a URL's digest and then its slot.
+        self._buckets = [array("Q") for _ in range(SHARDS * _BUCKETS_A_SHARD)]
+
+    def find(self, name: str) -> int:
+        """The slot of a small object."""
+        digest = digest_of(url_in(name))
+        bucket = self._buckets[digest >> _BUCKET_SHIFT]
+        at = bisect_left(bucket, digest << _SLOT_BITS)
+        while at < len(bucket) and (item := bucket[at]) >> _SLOT_BITS == digest:
+            slot: int = item & _SLOT_MASK
+            if self.name(slot) == name:
+                return slot
+            at += 1
+        return 0
+
+    def name(self, slot: int) -> str:
+        arena, start = self._arenas[self.shards[slot]], self._record_starts[slot]
+        own = arena[start : arena.index(NAME_END, start)].decode()
+        return self._commons.folders[self._common_numbers[slot]] + own
+
+    def info(self, slot: int) -> ObjectInfo:
+        common = self._commons.packed[self._common_numbers[slot]]
+        own = self._record(slot).partition(NAME_END)[2]
+        return expand(common, own, self.lengths[slot], self.modified_s[slot])
+
+    def small_block(self, slot: int, name: str) -> Block:
+        return Block(self.file_ids[slot], name, self.lengths[slot], self._crcs[slot], slot)
+
+    def block(self, slot: int) -> Block:
+        return self.parts.get(slot) or self.small_block(slot, self.name(slot))
+
+    def row(self, slot: int) -> Row:
+        """Of a small object."""
+        url = url_in(name := self.name(slot))
+        file = self.file_ids[slot], self.lengths[slot], self._crcs[slot], digest_of(url), len(name)
+        common = self._commons.packed[self._common_numbers[slot]]
+        times = self.checked_at[slot], self.modified_s[slot]
+        return Row(*file, *times, common, bytes(self._record(slot)))
+
+    def slots(self, shard: int) -> list[int]:
+        return [*self._small_slots(shard), *self._part_slots[shard]]
+
+    def _small_slots(self, shard: int) -> list[int]:
+        buckets = self._buckets[shard * _BUCKETS_A_SHARD : (shard + 1) * _BUCKETS_A_SHARD]
+        return [item & _SLOT_MASK for bucket in buckets for item in bucket]
+
+    def turns(self) -> Iterator[range]:
+        """All slots, free ones too, in as many as one turn of the loop can take."""
+        for start in range(0, len(self.file_ids), _SLOTS_A_TURN):
+            yield range(start, min(start + _SLOTS_A_TURN, len(self.file_ids)))
+
+    def names_under(self, prefix: str, slots: range) -> list[str]:
+        """Of small objects."""
+        numbers, folders = self._common_numbers[slots.start : slots.stop], self._commons.folders
+        near = {
+            number
+            for number in set(numbers) - {0}
+            if folders[number].startswith(prefix) or prefix.startswith(folders[number])
+        }
+        names = map(self.name, compress(slots, map(near.__contains__, numbers)))
+        return [name for name in names if name.startswith(prefix)]
+
+    def add_small(
+        self, file: StoredFile, checked_at: float, packed: tuple[int, bytes, bytes]
+    ) -> Block:
+        digest = digest_of(url_in(file.url))
+        slot = self._allocate(file, digest)
+        self.checked_at[slot] = checked_at
+        self._put_record(slot, *packed)
+        insort(self._buckets[digest >> _BUCKET_SHIFT], digest << _SLOT_BITS | slot)
+        self.small_objects += 1
+        return Block(file.file_id, file.url, file.length, file.crc32, slot)
+
+    def add_part(self, file: StoredFile, start: int, *, is_extent: bool) -> Block:
+        slot = self._allocate(file, digest_of(url_in(file.url)))
+        return self.set_part(slot, file.url, start, is_extent=is_extent)
+
+    def describe(self, slot: int, packed: tuple[int, bytes, bytes]) -> None:
+        """Replace a small object's record."""
+        self._drop_record(slot)
+        self._put_record(slot, *packed)
+        self._compact_if_wasteful(self.shards[slot])
+
+    def remove(self, block: Block) -> None:
+        slot, shard = block.slot, self.shards[block.slot]
+        if self.parts.pop(slot, None) is None:
+            digest = digest_of(url_in(block.url))
+            bucket = self._buckets[digest >> _BUCKET_SHIFT]
+            del bucket[bisect_left(bucket, digest << _SLOT_BITS | slot)]
+            self.small_objects -= 1
+            self._drop_record(slot)
+            self._compact_if_wasteful(shard)
+        self._part_slots[shard].discard(slot)
+        self.file_ids[slot] = 0
+        self.blocks_by_shard[shard] -= 1
+        self._free.append(slot)
+
+    def load(self, shard: int, rows: Sequence[Row]) -> range:
+        """Take in many rows at once: all of small objects, or else all for ``set_part``."""
+        slots = range(len(self.file_ids), len(self.file_ids) + len(rows))
+        for column, name in (
+            (self.file_ids, "file_id"),
+            (self.lengths, "length"),
+            (self._crcs, "crc32"),
+            (self.modified_s, "modified_s"),
+        ):
+            column.fromlist(list(map(attrgetter(name), rows)))
+        self.checked_at.fromlist(list(map(attrgetter("checked_at"), rows)))
+        self.shards.frombytes(bytes([shard]) * len(rows))
+        grow(self.verified, slots.stop)
+        self.blocks_by_shard[shard] += len(rows)
+        if rows[0].part is None:
+            self._load_records(shard, rows, slots.start)
+        for column in (self._common_numbers, self._record_starts, self._record_lengths):
+            grow(column, slots.stop)
+        return slots
+
+    def set_part(self, slot: int, name: str, start: int, *, is_extent: bool) -> Block:
+        file = self.file_ids[slot], name, self.lengths[slot], self._crcs[slot]
+        self.parts[slot] = Block(*file, slot, start, is_extent)
+        self._part_slots[self.shards[slot]].add(slot)
+        return self.parts[slot]
+
+    def _load_records(self, shard: int, rows: Sequence[Row], first_slot: int) -> None:
+        numbers = self._commons.take_all(list(map(attrgetter("common"), rows)))
+        self._common_numbers = widened(self._common_numbers, [len(self._commons.packed)])
+        self._common_numbers.fromlist(numbers)
+        records, arena = list(map(attrgetter("record"), rows)), self._arenas[shard]
+        lengths = list(map(len, records))
+        self._record_lengths = widened(self._record_lengths, lengths)
+        self._record_lengths.fromlist(lengths)
+        self._record_starts.fromlist(list(accumulate(lengths, initial=len(arena)))[:-1])
+        self._arenas[shard] = bytearray().join([arena, *records])
+        digests = map((1 << _SLOT_BITS).__mul__, map(attrgetter("digest"), rows))
+        items = list(map(or_, digests, count(first_slot)))
+        buckets = range(shard * _BUCKETS_A_SHARD, (shard + 1) * _BUCKETS_A_SHARD)
+        for number in buckets:
+            items += self._buckets[number]
+        items.sort()
+        for number in reversed(buckets):
+            cut = bisect_left(items, number << _BUCKET_SHIFT + _SLOT_BITS)
+            self._buckets[number] = array("Q", items[cut:])
+            del items[cut:]
+        self.small_objects += len(rows)
+
+    def _allocate(self, file: StoredFile, digest: int) -> int:
+        if not self._free:
+            self._free.extend(reversed(range(len(self.file_ids), len(self.file_ids) + 256)))
+            for column in (
+                *(self.file_ids, self.lengths, self._crcs, self.modified_s, self.shards),
+                *(self.verified, self._common_numbers, self._record_starts, self._record_lengths),
+            ):
+                grow(column, self._free[0] + 1)
+            grow(self.checked_at, self._free[0] + 1)
+        slot, shard = self._free.pop(), shard_of(digest)
+        self.file_ids[slot], self.lengths[slot] = file.file_id, file.length
+        self._crcs[slot], self.shards[slot], self.verified[slot] = file.crc32, shard, 0
+        self.blocks_by_shard[shard] += 1
+        return slot
+
+    def _record(self, slot: int) -> bytearray:
+        start = self._record_starts[slot]
+        return self._arenas[self.shards[slot]][start : start + self._record_lengths[slot]]
+
+    def _put_record(self, slot: int, modified_s: int, common: bytes, record: bytes) -> None:
+        number, arena = self._commons.take(common), self._arenas[self.shards[slot]]
+        self._common_numbers = widened(self._common_numbers, [number])
+        self._record_lengths = widened(self._record_lengths, [len(record)])
+        self._common_numbers[slot], self.modified_s[slot] = number, modified_s
+        self._record_starts[slot], self._record_lengths[slot] = len(arena), len(record)
+        arena += record
+
+    def _drop_record(self, slot: int) -> None:
+        self._commons.give_back(self._common_numbers[slot])
+        self._common_numbers[slot] = 0
+        self._garbage_bytes[self.shards[slot]] += self._record_lengths[slot]
+
+    def _compact_if_wasteful(self, shard: int) -> None:
+        if self._garbage_bytes[shard] > max(_LEAST_GARBAGE_BYTES, len(self._arenas[shard]) // 4):
+            slots = self._small_slots(shard)
+            records = list(map(self._record, slots))
+            for slot, start in zip(slots, accumulate(map(len, records), initial=0), strict=False):
+                self._record_starts[slot] = start
+            self._arenas[shard], self._garbage_bytes[shard] = bytearray().join(records), 0

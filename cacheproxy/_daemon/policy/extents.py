@@ -1,0 +1,27 @@
+"""How much of a block to fetch for a range, given the others that its manifest names there."""
+
+from collections.abc import Collection
+
+from cacheproxy._daemon.blocks import covers
+
+# For each byte that is named.
+_MOST_BYTES_FETCHED = 8
+# So many requests cost more than the whole block.
+MOST_RANGES = 128
+
+
+def span_to_fetch(wanted: range, named: Collection[range], block: range) -> range:
+    """All lie within ``block``. Ranges that are fetched together each get the same answer."""
+    ranges = sorted({wanted, *named}, key=lambda it: (it.start, it.stop))
+    if len(named) >= MOST_RANGES or _MOST_BYTES_FETCHED * sum(map(len, ranges)) >= len(block):
+        return block
+    span, named_bytes = ranges[0], 0
+    for each in ranges:
+        joined = range(span.start, max(span.stop, each.stop))
+        if len(joined) <= _MOST_BYTES_FETCHED * (named_bytes + len(each)):
+            span, named_bytes = joined, named_bytes + len(each)
+        elif covers(span, wanted):
+            break
+        else:
+            span, named_bytes = each, len(each)
+    return span
