@@ -3,26 +3,32 @@
 import base64
 import contextlib
 import hashlib
+import os
 import time
+import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import anycrc
-
-from cacheproxy._daemon.cache.persistence import Persistence
+from cacheproxy._daemon.cache.names import Names
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.registry import endpoint_of
 from cacheproxy._daemon.settings import OriginSettings
-from cacheproxy._daemon.store.catalogue import Catalogue, Row, Summary, pack_info
-from cacheproxy._daemon.store.files import SHARDS, BlockFiles, StoredFile
+from cacheproxy._daemon.store.catalogue import Catalogue, Change, Summary
+from cacheproxy._daemon.store.files import SUBFOLDERS, BlockFiles
 from cacheproxy._daemon.store.folder import Folder
+from cacheproxy._daemon.store.rows import Page, Row, digest_of, shard_of
 from cacheproxy._daemon.store.space import Space
 from cacheproxy._demo.bucket import LONG_AGO, Synthetic
+from cacheproxy._protocol.blockfile import relative_path
 
-CACHE_BYTES = 100 * 10**9
-# Python shares the ints up to 256, which would flatter the index's memory.
+CACHE_BYTES = 10**12
 _OBJECT_BYTES = 1000
+# The other files are links to these, or ten million would take 40 GB.
+_DISTINCT_BODIES = 1024
+# About what the daemon saves at a time in a fast fill, so that the pages are like its own.
 _ROWS_A_BATCH = 20_000
 _HEADERS = (("content-type", "image/jpeg"), ("x-amz-server-side-encryption", "AES256"))
 
@@ -37,7 +43,7 @@ def url_of(number: int) -> str:
 
 
 def content_of(number: int) -> Synthetic:
-    return Synthetic(_OBJECT_BYTES, seed=number)
+    return Synthetic(_OBJECT_BYTES, seed=number % _DISTINCT_BODIES)
 
 
 class Prefilled(NamedTuple):
@@ -57,23 +63,28 @@ class Prefilled(NamedTuple):
         space = Space(CACHE_BYTES, self.count, None, self._folder().room())
         used_bytes = self.count * space.charge(url_of(0), _OBJECT_BYTES)
         with self._catalogue() as catalogue:
-            catalogue.put_summary(Summary(used_bytes, recency_chunks=0))
+            catalogue.put_summary(Summary(used_bytes))
 
     def _write_files(self) -> None:
         folder = self._folder()
         files = BlockFiles(folder.blocks, folder.folder_mode, folder.file_mode)
-        for shard in range(SHARDS):
-            for number in range(shard, self.count, SHARDS):
-                file = StoredFile(_file_id(number), url_of(number), _OBJECT_BYTES)
-                files.write(file, content_of(number).read())
+        for subfolder in range(SUBFOLDERS):
+            for number in range(subfolder, self.count, SUBFOLDERS):
+                if number < _DISTINCT_BODIES:
+                    files.write(_file_id(number), url_of(number), content_of(number).read())
+                else:
+                    ids = _file_id(number % _DISTINCT_BODIES), _file_id(number)
+                    os.link(*(f"{folder.blocks}/{relative_path(it)}" for it in ids))
 
     def _write_catalogue(self) -> None:
-        endpoints = {"s3": endpoint_of(OriginSettings(s3_endpoint=self.endpoint), "s3")}
+        names = Names({"s3": endpoint_of(OriginSettings(s3_endpoint=self.endpoint), "s3")})
         with self._catalogue() as catalogue:
-            persistence = Persistence({}, catalogue, endpoints, note_error=print)
             for first in range(0, self.count, _ROWS_A_BATCH):
-                numbers = range(first, min(self.count, first + _ROWS_A_BATCH))
-                catalogue.write((persistence.key_of(url_of(n)), _row(n)) for n in numbers)
+                by_shard = defaultdict(list)
+                for number in range(first, min(self.count, first + _ROWS_A_BATCH)):
+                    row = _row(names, number)
+                    by_shard[shard_of(row.digest)].append(row)
+                catalogue.write(Change(it, Page(rows), None) for it, rows in by_shard.items())
         self.mark_stopped_cleanly()
 
     def _folder(self) -> Folder:
@@ -81,22 +92,26 @@ class Prefilled(NamedTuple):
 
     @contextlib.contextmanager
     def _catalogue(self) -> Iterator[Catalogue]:
-        with contextlib.closing(Catalogue(self._folder().catalogue, 32 * 2**20)) as catalogue:
-            catalogue.open()
+        catalogue = Catalogue(self._folder().catalogue, 32 * 2**20)
+        catalogue.open()
+        with contextlib.closing(catalogue.database):
             yield catalogue
 
 
 def _file_id(number: int) -> int:
-    return (number + 1) << 8 | number % SHARDS
+    return (number + 1) << 8 | number % SUBFOLDERS
 
 
-def _row(number: int) -> Row:
+@cache
+def _crc32(body_number: int) -> int:
+    return zlib.crc32(content_of(body_number).read())
+
+
+def _row(names: Names, number: int) -> Row:
     """With all that S3 says of a photo, since the index holds that in memory."""
-    body = content_of(number).read()
-    etag = f'"{hashlib.md5(body, usedforsecurity=False).hexdigest()}"'
-    checksum = (
-        "crc64nvme",
-        base64.b64encode(anycrc.Model("CRC64-NVME").calc(body).to_bytes(8)).decode(),
-    )
-    info = ObjectInfo(len(body), etag, etag, LONG_AGO, (checksum,), _HEADERS)
-    return Row(pack_info(info), time.time(), [(0, _file_id(number))])
+    url = url_of(number)
+    digest = hashlib.md5(url.encode(), usedforsecurity=False).digest()
+    etag, checksum = f'"{digest.hex()}"', ("crc64nvme", base64.b64encode(digest[:8]).decode())
+    info = ObjectInfo(_OBJECT_BYTES, etag, etag, LONG_AGO, (checksum,), _HEADERS)
+    file = _file_id(number), _OBJECT_BYTES, _crc32(number % _DISTINCT_BODIES)
+    return Row(*file, digest_of(url), len(url), time.time(), *names.pack(url, info))

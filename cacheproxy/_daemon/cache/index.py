@@ -209,7 +209,10 @@ class CacheIndex:
         self.eviction.restore(slots, places, sum(lengths))
         for slot, row in zip(slots, rows if rows[0].part else (), strict=False):
             self._restore_part(slot, row)
-        return self.space.take_all(sum(map(attrgetter("url_chars"), rows)), lengths)
+        chars = map(attrgetter("url_chars"), rows)
+        if self.names.has_foreign:
+            chars = map(len, map(self.names.name_in, rows))
+        return self.space.take_all(sum(chars), lengths)
 
     def drop(self, cached: CachedObject) -> None:
         if self.is_current(cached):
@@ -333,11 +336,11 @@ class CacheIndex:
     def _row_at(self, slot: int) -> Row:
         if (block := self.table.parts.get(slot)) is None:
             return self.table.row(slot)
-        cached, url = self._objects[block.url], block.url
+        cached, url = self._objects[block.url], url_in(block.url)
         known = {} if cached.evidence is None or block.is_extent else cached.evidence.crcs
         part = Part(cached.size, block.start, dict(known.get(block.index, {})))
-        file = block.file_id, block.length, block.crc32, digest_of(url_in(url)), len(url)
-        return Row(*file, cached.checked_at, *self.names.pack(url, cached.info), part)
+        file = block.file_id, block.length, block.crc32, digest_of(url), len(url)
+        return Row(*file, cached.checked_at, *self.names.pack(block.url, cached.info), part)
 
     def _restore_part(self, slot: int, row: Row) -> None:
         assert row.part is not None

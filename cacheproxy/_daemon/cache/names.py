@@ -19,6 +19,11 @@ def url_in(name: str) -> str:
 
 class Names:
     def __init__(self, endpoints: Mapping[str, str]) -> None:
+        # Some object from another endpoint has been named.
+        self.has_foreign = False
+        self.set_endpoints(endpoints)
+
+    def set_endpoints(self, endpoints: Mapping[str, str]) -> None:
         self._tags = {
             name: hashlib.sha256(endpoint.encode()).hexdigest()[:_TAG_CHARS]
             for name, endpoint in endpoints.items()
@@ -30,7 +35,10 @@ class Names:
         return self._tags.get(origin_name(self._tags, name), "")
 
     def name_of(self, tag: str, url: str) -> str:
-        return url if self.tag_of(url) == tag else _FOREIGN + tag.ljust(_TAG_CHARS) + url
+        if self.tag_of(url) == tag:
+            return url
+        self.has_foreign = True
+        return _FOREIGN + tag.ljust(_TAG_CHARS) + url
 
     def folder_in(self, common: bytes) -> str:
         """What the names of its objects begin with."""

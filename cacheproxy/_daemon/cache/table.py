@@ -122,8 +122,8 @@ class Table:
 
     def row(self, slot: int) -> Row:
         """Of a small object."""
-        url = url_in(name := self.name(slot))
-        file = self.file_ids[slot], self.lengths[slot], self._crcs[slot], digest_of(url), len(name)
+        url = url_in(self.name(slot))
+        file = self.file_ids[slot], self.lengths[slot], self._crcs[slot], digest_of(url), len(url)
         common = self._commons.packed[self._common_numbers[slot]]
         times = self.checked_at[slot], self.modified_s[slot]
         return Row(*file, *times, common, bytes(self._record(slot)))

@@ -6,6 +6,8 @@ from cacheproxy._daemon.blocks import covers
 
 # For each byte that is named.
 _MOST_BYTES_FETCHED = 8
+# To fetch and keep more than this costs more than a request.
+_WIDEST_GAP_BYTES = 32 * 2**10
 # So many requests cost more than the whole block.
 MOST_RANGES = 128
 
@@ -18,7 +20,8 @@ def span_to_fetch(wanted: range, named: Collection[range], block: range) -> rang
     span, named_bytes = ranges[0], 0
     for each in ranges:
         joined = range(span.start, max(span.stop, each.stop))
-        if len(joined) <= _MOST_BYTES_FETCHED * (named_bytes + len(each)):
+        is_near = each.start - span.stop <= _WIDEST_GAP_BYTES
+        if is_near and len(joined) <= _MOST_BYTES_FETCHED * (named_bytes + len(each)):
             span, named_bytes = joined, named_bytes + len(each)
         elif covers(span, wanted):
             break

@@ -63,8 +63,8 @@ class Plan:
         self.cursor = Cursor()
         self.order = Order()
         self.indexed = 0
-        # The last object of which it named a range was a small one.
-        self.has_small_objects = False
+        # As far as its latest ranges, and the sizes that were found for them, suggest.
+        self.has_small_objects = True
         self._has_ranges = False
         # The start and end of each entry from ``_bounds_base`` on, if it is indexed by blocks.
         self._bounds = array("Q")
@@ -92,6 +92,7 @@ class Plan:
             if not self._has_ranges:
                 self._has_ranges, self._bounds_base = True, position
             add(entry, position)
+            self.has_small_objects &= entry[1] < BLOCK_BYTES
             if (blocks := _entry_blocks(entry)) is None:
                 add(entry[0], position)
             else:

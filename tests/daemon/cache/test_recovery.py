@@ -1,14 +1,20 @@
 """What a start brings back, and what it serves before it has."""
 
+import asyncio
+import shutil
 import threading
 
 import pytest
 
 from cacheproxy._daemon.cache import recovery
+from cacheproxy._daemon.cache.persistence import Persistence
+from cacheproxy._daemon.cache.recovery import Recovery
 from cacheproxy._daemon.store.catalogue import Catalogue
+from cacheproxy._daemon.store.files import BlockFiles
 from cacheproxy._demo.bucket import Synthetic
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.urls import parse_url
+from tests.faults.readers import NO_CACHE, loaded
 
 
 def results(daemon, keys):
@@ -30,74 +36,110 @@ def test_the_order_of_eviction_outlasts_a_restart(bucket, start_daemon):
     assert results(daemon, "efab") == ["miss", "miss", "hit", "hit"]
 
 
-def test_reads_hit_and_fill_while_the_index_loads(bucket, daemon, monkeypatch):
-    bucket.put("old", b"old")
-    bucket.put("new", b"new")
-    results(daemon, ["old"])
-    rows, may_load = Catalogue.rows, threading.Event()
+def test_a_restart_with_no_read_keeps_the_order_too(bucket, start_daemon):
+    daemon = start_daemon("--max-blocks=4")
+    for key in "abcde":
+        bucket.put(key, b"body")
+    for keys in ("abcda", "", "b", ""):
+        loaded(daemon)
+        results(daemon, keys)
+        loaded(daemon)
+        daemon.restart()
+    loaded(daemon)
+    assert results(daemon, "edabc") == ["miss", "hit", "hit", "hit", "miss"]
 
-    def slow_rows(catalogue):
-        while not may_load.is_set():
-            yield b"0123456789abcdefs3://data/filler", None
-        yield from rows(catalogue)
 
-    monkeypatch.setattr(Catalogue, "rows", slow_rows)
-    daemon.call(daemon.service.recovery.loaded.wait)
-    daemon.restart()
-    try:
-        assert results(daemon, ["old", "new"]) == ["hit", "miss"]
-        assert daemon.status()["cache"]["loading"]
-    finally:
-        may_load.set()
-    daemon.call(daemon.service.recovery.loaded.wait)
-    assert results(daemon, ["old", "new"]) == ["hit", "hit"]
-    assert daemon.status()["cache"]["blocks"] == 2
+@pytest.fixture
+def paused(daemon, monkeypatch):
+    """Restarts the daemon. Only the shards that a request needs load until the event is set."""
+
+    def restart():
+        may_load, load = asyncio.Event(), Recovery.load
+
+        async def late(*arguments):
+            await may_load.wait()
+            await load(*arguments)
+
+        loaded(daemon)
+        monkeypatch.setattr(Recovery, "load", late)
+        daemon.restart("--immutable=s3://data/", "--allow-write=s3://data/")
+        return may_load
+
+    return restart
+
+
+def test_reads_hit_and_fill_while_the_index_loads(bucket, daemon, paused):
+    for key in ("old", "new", "other"):
+        bucket.put(key, b"body")
+    results(daemon, ["old", "other"])
+    may_load = paused()
+    assert results(daemon, ["old", "new"]) == ["hit", "miss"]
+    assert (daemon.service.usage().loading, daemon.service.usage().blocks) == (True, 2)
+    daemon.call(may_load.set)
+    loaded(daemon)
+    assert results(daemon, ["old", "new", "other"]) == ["hit"] * 3
+
+
+def test_a_write_while_the_index_loads_outlasts_a_kill(
+    bucket, daemon, paused, start_daemon, tmp_path
+):
+    bucket.put("k", b"old")
+    results(daemon, "k")
+    paused()
+    assert daemon.request("DELETE", "/s3/data/k").status == 200
+    killed = shutil.copytree(daemon.cache_dir, tmp_path / "killed")
+    for each in daemon, start_daemon("--immutable=s3://data/", cache_dir=killed):
+        assert each.request("HEAD", "/s3/data/k").status == 404
 
 
 def test_a_catalogue_that_hangs_at_the_start_holds_up_no_read(bucket, daemon, monkeypatch):
-    bucket.put("k", b"body")
-    is_well = threading.Event()
+    bucket.put("k", b"old")
+    is_well, read = threading.Event(), Catalogue.read
     monkeypatch.setattr(recovery, "_LOOK_UP_PATIENCE_S", 0.05)
     results(daemon, "k")
-    monkeypatch.setattr(Catalogue, "get", lambda *_: is_well.wait() and None)
-    daemon.call(daemon.service.recovery.loaded.wait)
-    daemon.restart()
+    monkeypatch.setattr(Catalogue, "read", lambda *it: is_well.wait() and read(*it))
+    loaded(daemon)
+    bucket.put("k", b"new")
+    daemon.restart("--immutable=s3://data/")
     try:
-        assert daemon.get("/s3/data/k").body == b"body"
+        assert daemon.get("/s3/data/k").body == b"new"
     finally:
         is_well.set()
+    for _ in range(2):
+        loaded(daemon)
+        daemon.settle()
+        assert (daemon.get("/s3/data/k").body, daemon.service.usage().blocks) == (b"new", 1)
+        daemon.restart()
 
 
 @pytest.mark.parametrize("pattern", ["s3://data/a/", "s3://data/a/*", "s3://data/{a,c}/"])
-def test_evict_waits_only_for_its_own_rows_while_the_index_loads(
-    bucket, daemon, monkeypatch, pattern
-):
+def test_evict_finds_its_rows_while_the_index_loads(bucket, daemon, paused, pattern):
     keys = ["a/1", "a/2", "a/3", "a0", "b/1"]
     for key in keys:
         bucket.put(key, b"body")
     results(daemon, keys)
-    rows, may_load = Catalogue.rows, threading.Event()
-
-    def slow_rows(catalogue):
-        # These are read before the eviction, and must not undo it.
-        early = list(rows(catalogue))
-        while not may_load.is_set():
-            yield b"0123456789abcdefs3://data/filler", None
-        yield from early
-
-    monkeypatch.setattr(
-        Catalogue, "rows", lambda it, prefix=b"": rows(it, prefix) if prefix else slow_rows(it)
-    )
-    monkeypatch.setattr("cacheproxy._daemon.store.catalogue._ROWS_A_QUERY", 2)
-    daemon.call(daemon.service.recovery.loaded.wait)
-    daemon.restart()
-    try:
-        assert daemon.call(daemon.service.evict, parse_url(pattern)) == (3, 12)
-        assert daemon.status()["cache"]["loading"]
-    finally:
-        may_load.set()
-    daemon.call(daemon.service.recovery.loaded.wait)
+    may_load = paused()
+    assert daemon.call(daemon.service.evict, parse_url(pattern)) == (3, 12)
+    assert daemon.status()["cache"]["loading"]
+    daemon.call(may_load.set)
+    loaded(daemon)
     assert results(daemon, keys) == ["miss"] * 3 + ["hit"] * 2
+
+
+@pytest.mark.parametrize("size", [10, BLOCK_BYTES + 10])
+def test_a_row_whose_removal_was_lost_yields_to_the_later_one(bucket, daemon, monkeypatch, size):
+    with monkeypatch.context() as patch:
+        patch.setattr(Persistence, "note_removal", lambda *_: None)
+        patch.setattr(BlockFiles, "delete", lambda *_: None)
+        for seed in (1, 2):
+            bucket.put("k", content := Synthetic(size, seed))
+            daemon.get("/s3/data/k", NO_CACHE)
+            daemon.settle()
+            daemon.call(daemon.service.cache.settle)
+    daemon.restart("--immutable=s3://data/")
+    loaded(daemon)
+    assert content.matches(daemon.get("/s3/data/k").body)
+    assert daemon.service.usage().blocks == 1 + size // BLOCK_BYTES
 
 
 @pytest.mark.parametrize("is_sound", [True, False])

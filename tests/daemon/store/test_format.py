@@ -1,4 +1,4 @@
-"""Format 1 of the cache folder, spelled out here so that it cannot change unnoticed."""
+"""Format 2 of the cache folder, spelled out here so that it cannot change unnoticed."""
 
 import hashlib
 import struct
@@ -6,55 +6,72 @@ import zlib
 
 import diskcache
 import pytest
-from google_crc32c import value as crc32c
 from msgspec import msgpack
 
+from cacheproxy._demo.bucket import Synthetic
+from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import StartupError
+from tests.faults.readers import loaded, outcome, post
 
-URL, BODY, FILE_ID = "s3://data/k", b"stored by format 1", 0x1234_5678_9A00
-INFO = [len(BODY), '"v"', '"v"', 1e9, [], [["content-type", "text/plain"]], True]
-
-
-def key_of(bucket):
-    return (hashlib.sha256(bucket.endpoint.encode()).hexdigest()[:16] + URL).encode()
+URL, BODY, FILE_ID = "s3://data/a/k", b"stored by format 2", 0x1234_5678_9A00
+DIGEST = zlib.crc32(URL.encode())
+PAGE_KEY = b"page %d 0 1" % (DIGEST >> 24)
 
 
-def block_of(file_id):
-    fields = (b"cpxblk\x00\x01", file_id, zlib.crc32(URL.encode()), len(BODY), crc32c(BODY))
-    return struct.pack("<8sQIIQ", *fields) + BODY
+def row_of(bucket, file_id, checked_at, body=BODY, part=None):
+    tag = hashlib.sha256(bucket.endpoint.encode()).hexdigest()[:16]
+    common = msgpack.encode([tag, "s3://data/a/", True, [], [["content-type", "text/plain"]]])
+    file = [file_id, len(body), zlib.crc32(body), DIGEST, len(URL)]
+    return [*file, checked_at, 10**9, common, b"k\xff" + msgpack.encode(['"v"']), part]
 
 
-def test_a_folder_of_format_1_opens_whole(bucket, start_daemon, tmp_path):
-    (tmp_path / "blocks-v1/00").mkdir(parents=True)
-    (tmp_path / f"blocks-v1/00/{FILE_ID:016x}.blk").write_bytes(block_of(FILE_ID))
-    row = msgpack.encode([msgpack.encode(INFO), 1.5e9, [[0, FILE_ID]]])
-    with diskcache.Cache(tmp_path / "catalogue-v1") as catalogue:
-        catalogue[key_of(bucket)] = struct.pack("<I", zlib.crc32(key_of(bucket) + row)) + row
+def path_of(folder, file_id):
+    return folder / f"blocks-v2/{file_id & 0xFF:02x}/{file_id:016x}.blk"
 
-    answer = start_daemon("--immutable=s3://data/", cache_dir=tmp_path).get("/s3/data/k")
+
+def stored_row(bucket, daemon, content, entry):
+    headers = {"content-type": "text/plain"}
+    bucket.put("a/k", content, etag='"v"', modified_at=1e9, checksum=None, headers=headers)
+    outcome(daemon, post(daemon, [entry]))
+    daemon.stop()
+    with diskcache.Cache(daemon.cache_dir / "catalogue-v2") as catalogue:
+        (row,), removed = msgpack.decode(catalogue[PAGE_KEY][4:])
+    assert not removed
+    return row
+
+
+def test_a_folder_of_format_2_opens_whole(bucket, start_daemon, tmp_path):
+    path_of(tmp_path, FILE_ID).parent.mkdir(parents=True)
+    path_of(tmp_path, FILE_ID).write_bytes(BODY)
+    page = msgpack.encode([[row_of(bucket, FILE_ID, 1.5e9)], []])
+    with diskcache.Cache(tmp_path / "catalogue-v2") as catalogue:
+        catalogue[PAGE_KEY] = struct.pack("<I", zlib.crc32(PAGE_KEY + page)) + page
+
+    answer = start_daemon("--immutable=s3://data/", cache_dir=tmp_path).get("/s3/data/a/k")
     assert (answer.body, answer.headers["Content-Type"]) == (BODY, "text/plain")
     assert bucket.count() == 0
 
 
-def test_what_is_written_is_format_1(bucket, daemon):
-    headers = {"content-type": "text/plain"}
-    bucket.put("k", BODY, etag='"v"', modified_at=1e9, checksum=None, headers=headers)
-    daemon.get("/s3/data/k")
-    daemon.settle()
-    daemon.stop()
-    with diskcache.Cache(daemon.cache_dir / "catalogue-v1") as catalogue:
-        # A reader passes over the fields that were added after its time.
-        info, _, [(index, file_id)], *_ = msgpack.decode(catalogue[key_of(bucket)][4:])
-    assert (msgpack.decode(info), index) == (INFO, 0)
-    path = daemon.cache_dir / f"blocks-v1/{file_id & 0xFF:02x}/{file_id:016x}.blk"
-    assert path.read_bytes() == block_of(file_id)
+def test_a_small_object_is_written_in_format_2(bucket, daemon):
+    row = stored_row(bucket, daemon, BODY, URL)
+    # A reader passes over the fields that were added after its time.
+    assert row[:10] == row_of(bucket, row[0], row[5])
+    assert path_of(daemon.cache_dir, row[0]).read_bytes() == BODY
+
+
+def test_an_extent_is_written_in_format_2(bucket, daemon):
+    content, start = Synthetic(3 * BLOCK_BYTES, 1), BLOCK_BYTES + 7
+    row = stored_row(bucket, daemon, content, {"url": URL, "start": start, "end": start + 9})
+    body = path_of(daemon.cache_dir, row[0]).read_bytes()
+    assert body == content.read()[start : start + 9]
+    assert (row[:5], row[9][:3]) == (row_of(bucket, row[0], 0, body)[:5], [content.size, start, {}])
 
 
 def test_a_later_format_is_refused_and_left_alone(start_daemon, tmp_path):
-    (tmp_path / "blocks-v2").mkdir()
-    with pytest.raises(StartupError, match=r"format 2.*Upgrade"):
+    (tmp_path / "blocks-v3").mkdir()
+    with pytest.raises(StartupError, match=r"format 3.*Upgrade"):
         start_daemon(cache_dir=tmp_path)
-    assert (tmp_path / "blocks-v2").is_dir()
+    assert (tmp_path / "blocks-v3").is_dir()
 
 
 class Trap:
@@ -65,12 +82,13 @@ class Trap:
         return open, (self.path, "w")
 
 
-def test_a_pickle_in_the_catalogue_is_never_loaded(bucket, start_daemon, tmp_path):
-    bucket.put("k", BODY)
-    with diskcache.Cache(tmp_path / "catalogue-v1") as catalogue:
-        catalogue[key_of(bucket)] = Trap(tmp_path / "sprung")
+@pytest.mark.parametrize("folder", ["catalogue-v1", "catalogue-v2"])
+def test_a_pickle_in_the_catalogue_is_never_loaded(bucket, start_daemon, tmp_path, folder):
+    bucket.put("a/k", BODY)
+    with diskcache.Cache(tmp_path / folder) as catalogue:
+        catalogue[PAGE_KEY] = Trap(tmp_path / "sprung")
         catalogue[Trap(tmp_path / "sprung")] = b""
     daemon = start_daemon(cache_dir=tmp_path)
-    assert daemon.get("/s3/data/k").body == BODY
-    daemon.call(daemon.service.recovery.loaded.wait)
+    assert daemon.get("/s3/data/a/k").body == BODY
+    loaded(daemon)
     assert not (tmp_path / "sprung").exists()
