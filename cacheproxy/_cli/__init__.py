@@ -4,39 +4,17 @@ Only the chosen command is imported, so those that talk to a daemon start quickl
 where the daemon's libraries are not installed.
 """
 
-import argparse
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
 
+from cacheproxy._cli.parsers import COMMANDS, EXIT_USAGE, make_parsers
 from cacheproxy._protocol.errors import CacheProxyError, InvalidRequestError
 from cacheproxy._protocol.urls import printable
 
-COMMANDS = {
-    "serve": "run the daemon",
-    "demo": "see what it does for a slow bucket, with no cloud account",
-    "run": "run a command with its S3 and GCS clients pointed at the daemon",
-    "env": "print the variables that point S3 and GCS clients at the daemon",
-    "stop": "stop a daemon that run or start() left running",
-    "prefetch": "warm the cache from prefixes, globs or a manifest file",
-    "ls": "list the objects of a prefix or a glob",
-    "cp": "copy files and folders to, from or between buckets",
-    "mirror": "keep a local copy of a folder in a bucket, or the reverse",
-    "evict": "drop the cached objects of a prefix or a glob",
-    "status": "show what the daemon is doing",
-    "doctor": "measure a bucket and this machine, and say why reading is slow",
-}
-
 EXIT_FAILURE = 1
-EXIT_USAGE = 2
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(EXIT_USAGE, f"cacheproxy: {printable(message)} (see {self.prog} --help)\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,21 +35,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: list[str]) -> int:
-    parser = _Parser(
-        prog="cacheproxy",
-        description="An SSD cache for S3 and GCS that prefetches what a trainer will read next.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--version", action="store_true", help="print the version and exit")
-    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if argv[:1] == [name]:
-            module = import_module(f"{__name__}.{name}")
-            module.configure(subparser)
-            code: int = module.run(subparser.parse_args(argv[1:]))
-            return code
-    if parser.parse_args(argv).version:
+    if argv[:1] == ["serve"]:
+        # Before the slow imports. The daemon takes it once it can reload.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    parser, commands = make_parsers(argv[:1])
+    if argv and not argv[0].startswith("-"):
+        if argv[0] not in COMMANDS:
+            parser.refuse(argv[0], "a command", COMMANDS)
+        args = commands[argv[0]].parse(argv[1:])
+        code: int = import_module(f"{__name__}.{argv[0]}").run(args)
+        return code
+    if parser.parse(argv).version:
         from importlib.metadata import version
 
         print(f"cacheproxy {version('cacheproxy')}")
