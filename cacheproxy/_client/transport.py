@@ -15,7 +15,9 @@ from typing import Any, TypeVar
 
 from cacheproxy._client.address import URL_VARIABLE, Address
 from cacheproxy._client.connections import Answer, AnswerCutError, Connection, Pool, stalled
+from cacheproxy._client.tokens import renewed
 from cacheproxy._protocol.errors import (
+    AccessDeniedError,
     CacheProxyError,
     DaemonUnavailableError,
     OriginUnavailableError,
@@ -164,9 +166,16 @@ class Transport:
         absent_since: float | None = None
         pause_s = 0.01
         while True:
+            sent_token = self._token
             try:
                 return self._attempt(method, path, headers or {}, body, patient)
-            except _AbsentError as error:
+            except (AccessDeniedError, _AbsentError) as error:
+                # The daemon may have a new token. It hangs up on a long body that it refuses.
+                self._token = renewed(sent_token)
+                if self._token != sent_token:
+                    continue
+                if isinstance(error, AccessDeniedError):
+                    raise
                 cause = str(error)
             now = time.monotonic()
             absent_since = now if absent_since is None else absent_since

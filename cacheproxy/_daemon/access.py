@@ -14,6 +14,9 @@ Use = Literal["read", "list", "write", "bucket", "write in bucket"]
 
 class Access:
     def __init__(self, allow: tuple[str, ...], allow_write: tuple[str, ...]) -> None:
+        self.set_rules(allow, allow_write)
+
+    def set_rules(self, allow: tuple[str, ...], allow_write: tuple[str, ...]) -> None:
         self._readable = whole_buckets(allow)
         self._writable = whole_buckets(allow_write)
         self._reads_all = not allow

@@ -73,7 +73,7 @@ async def serving(
         tasks = Tasks()
         stack.push_async_callback(tasks.close)
         tcp = {port: s for port, s in sockets.items() if s.family != socket.AF_UNIX}
-        tls = {}
+        tls, certificate = {}, None
         if settings.tls_cert is not None:
             certificate = Certificate(settings.tls_cert, settings.tls_key)
             tasks.spawn(certificate.follow_renewals())
@@ -82,7 +82,7 @@ async def serving(
         own_ports = tuple(bound.getsockname()[1] for bound in tcp.values())
         fixed = await asyncio.to_thread(located, settings.service.with_own_ports(own_ports))
         service = CacheService(fixed, clock)
-        origin_access = await asyncio.to_thread(_origin_access, service.settings)
+        origin_access = await asyncio.to_thread(describe_origins, service.settings)
         await service.start()
         stack.push_async_callback(service.close)
 
@@ -96,6 +96,7 @@ async def serving(
             version=__version__,
             addresses={port.name: url_of(s, secure=port in tls) for port, s in sockets.items()},
             origin_access=origin_access,
+            certificate=certificate,
         )
         tasks.spawn(context.history.record())
 
@@ -105,10 +106,18 @@ async def serving(
             beyond_loopback = port in tcp and not addresses[port].is_loopback
             hosts = Hosts(settings.allow_hosts, beyond_loopback=beyond_loopback)
             gate = Gate(context.guards, hosts, port.check_token, port.public)
+            context.guards.gates.append(gate)
             listener = Listener(port.front(context), gate, connections)
             accepting[listener] = await listener.accept(bound.dup(), tls.get(port))
             bound.close()
         yield context
+
+
+def check(settings: Settings) -> None:
+    """Raise what a start would for the files and endpoints that the settings name. It blocks."""
+    describe_origins(located(settings.service.with_own_ports(())))
+    if settings.tls_cert is not None:
+        Certificate(settings.tls_cert, settings.tls_key)
 
 
 async def drain(context: Context, timeout_s: float) -> None:
@@ -130,7 +139,7 @@ async def _close(accepting: dict[Listener, asyncio.Server], connections: Connect
         await listener.shutdown(_HANDLER_EXIT_S)
 
 
-def _origin_access(settings: ServiceSettings) -> dict[str, Any]:
+def describe_origins(settings: ServiceSettings) -> dict[str, Any]:
     """Raises ``StartupError``."""
     access: dict[str, Any] = {"buckets": {}}
     for name, origin in settings.origins().items():

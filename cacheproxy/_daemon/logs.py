@@ -30,8 +30,9 @@ _OWN_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _SYSLOG_PRIORITIES = {"DEBUG": 7, "INFO": 6, "WARNING": 4, "ERROR": 3}
 
 
-def log_to_stderr(level: str, style: str, token: str | None) -> None:
-    secrets = [token or "", *(os.environ.get(name, "") for name in _SECRET_VARIABLES)]
+def log_to_stderr(level: str, style: str, *tokens: str | None) -> None:
+    """A later call replaces an earlier one."""
+    secrets = [*filter(None, tokens), *(os.environ.get(name, "") for name in _SECRET_VARIABLES)]
     if style == "text" and _stderr_is_the_journal():
         style = "journal"
     handler = logging.StreamHandler()
@@ -39,7 +40,7 @@ def log_to_stderr(level: str, style: str, token: str | None) -> None:
     handler.addFilter(Quiet())
     # Libraries stay at warnings whatever the level: their debug lines hold credentials.
     logging.basicConfig(
-        handlers=[handler], level=logging.ERROR if level == "error" else logging.WARNING
+        handlers=[handler], level=logging.ERROR if level == "error" else logging.WARNING, force=True
     )
     logging.getLogger("cacheproxy").setLevel(level.upper())
     logging.captureWarnings(True)

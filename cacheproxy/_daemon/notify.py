@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import socket
+import time
 from collections.abc import MutableMapping
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,9 @@ class Supervisor:
 
     def ready(self, status: str) -> None:
         self._send("READY=1", f"STATUS={status}")
+
+    def reloading(self) -> None:
+        self._send("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
 
     def stopping(self) -> None:
         self._send("STOPPING=1", "STATUS=finishing the answers under way")

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 import uvloop
@@ -15,9 +16,11 @@ from cacheproxy._daemon.config.table import Settings
 from cacheproxy._daemon.heap import calm_the_collector, keep_heap_trimmed
 from cacheproxy._daemon.logs import log_to_stderr
 from cacheproxy._daemon.notify import Supervisor
+from cacheproxy._daemon.reload import Reloader
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.tasks import Tasks
 from cacheproxy._protocol.sizes import show_size
+from cacheproxy._protocol.urls import printable
 
 log = logging.getLogger(__name__)
 
@@ -26,17 +29,24 @@ _ENOUGH_DESCRIPTORS = 131_072
 _SERVES = {"http": "listening", "s3": "s3 protocol", "gcs": "gcs protocol", "metrics": "metrics"}
 
 
-def run_daemon(settings: Settings) -> None:
+def run_daemon(settings: Settings, read_again: Callable[[], Settings]) -> None:
     """Serve until SIGTERM or SIGINT. A second one skips the drain, but not the save."""
     log_to_stderr(settings.log_level, settings.log_format, settings.token)
     _raise_descriptor_limit()
-    uvloop.run(_serve(settings))
+    try:
+        uvloop.run(_serve(settings, read_again))
+    finally:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
-async def _serve(settings: Settings) -> None:
+async def _serve(settings: Settings, read_again: Callable[[], Settings]) -> None:
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    hangup = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
+    # The command line has held it back until now.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
 
     supervisor = Supervisor(os.environ)
     tasks = Tasks()
@@ -46,15 +56,26 @@ async def _serve(settings: Settings) -> None:
         calm_the_collector()
         _announce(context, settings)
         supervisor.ready(f"listening on {context.addresses['http']}")
+        reloader = Reloader(context, settings, read_again)
+        reloading = tasks.spawn(_reload_on(hangup, reloader, supervisor))
         log.info("stopping on %s", (await signals.get()).name)
+        reloading.cancel()
         supervisor.stopping()
         async with asyncio.TaskGroup() as group:
-            draining = group.create_task(drain(context, settings.drain_s))
+            draining = group.create_task(drain(context, reloader.settings.drain_s))
             impatience = group.create_task(signals.get())
             await asyncio.wait([draining, impatience], return_when=asyncio.FIRST_COMPLETED)
             draining.cancel()
             impatience.cancel()
     await tasks.close()
+
+
+async def _reload_on(hangup: asyncio.Event, reloader: Reloader, supervisor: Supervisor) -> None:
+    """A signal during the start or a reload leads to one more, since the file may be newer."""
+    while await hangup.wait():
+        hangup.clear()
+        supervisor.reloading()
+        supervisor.ready(printable(await reloader.reload()))
 
 
 def _announce(context: Context, settings: Settings) -> None:

@@ -36,7 +36,7 @@ from cacheproxy._daemon.write.objects import ObjectWriter
 from cacheproxy._daemon.write.writer import Writer
 from cacheproxy._protocol.errors import OriginTimeoutError
 from cacheproxy._protocol.globs import is_glob
-from cacheproxy._protocol.urls import ObjectUrl
+from cacheproxy._protocol.urls import STORES, ObjectUrl, bucket_of, parse_prefix
 
 _TICK_S = 1.0
 
@@ -54,6 +54,7 @@ class CacheService:
     async def start(self) -> None:
         """Raises ``StartupError``. The index goes on loading in the background."""
         freshness = Freshness(self.settings.ttl_s, whole_buckets(self.settings.immutable))
+        self._freshness = freshness
         self._storage = await asyncio.to_thread(Storage, self.settings, self.counters, self.clock)
         await self._storage.open()
         self.blocks_folder = self._storage.folder.blocks
@@ -75,6 +76,33 @@ class CacheService:
         self._fetcher.close()
         await self._storage.close()
         await self.origins.close()
+
+    def reconfigure(self, settings: ServiceSettings) -> None:
+        """Only ``unused_buckets`` may have another endpoint. Answers under way are finished."""
+        self.settings.update(settings)
+        self._access.set_rules(settings.allow, settings.allow_write)
+        self._freshness.set_rules(settings.ttl_s, whole_buckets(settings.immutable))
+        self._auto_warm.prefixes = whole_buckets(settings.auto_warm)
+        for store in STORES:
+            self._listings.forget(f"{store}://")
+        for part in (self.origins, self._storage, self.workers, self._runner):
+            part.reconfigure()
+        self.jobs.scheduler.wake()
+
+    async def unused_buckets(self, buckets: set[str]) -> set[str]:
+        """Those of which nothing is cached, was served or is asked, until the caller awaits."""
+        uncached = []
+        for url in map(parse_prefix, buckets):
+            await self.recovery.load_under(str(url))
+            if not await self.cache.has_any_under(str(url)):
+                uncached.append(url)
+        # Whatever was cached during those awaits shows here.
+        return {
+            bucket_of(url)
+            for url in uncached
+            if not self.origins.has_served(url)
+            and not any(text.startswith(str(url)) for text in self._revalidator.pending)
+        }
 
     def allow(self, url: ObjectUrl, use: Use = "read") -> AllowedUrl:
         """Raises ``AccessDeniedError``. For a front that must refuse before it does more."""
@@ -164,13 +192,13 @@ class CacheService:
         finder = Finder(cache, recovery, revalidator, fetcher, bulk, origins, tasks, clock)
         self.workers = fetcher.workers
 
-        runner = Runner(cache, revalidator, finder, fetcher, tasks, clock)
+        runner = self._runner = Runner(cache, revalidator, finder, fetcher, tasks, clock)
         endpoints = self._storage.endpoints
         scheduler = Scheduler(runner, cache, access, fetcher, tasks, counters, clock, endpoints)
         jobs = self.jobs = Jobs(settings, scheduler, cache, clock)
         revalidator.on_change = jobs.note_change
         self._storage.on_admitting = scheduler.wake
-        auto_warm = AutoWarm(
+        auto_warm = self._auto_warm = AutoWarm(
             whole_buckets(settings.auto_warm), jobs, listings, cache, access, tasks, clock
         )
 

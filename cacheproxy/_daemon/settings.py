@@ -60,7 +60,9 @@ class OriginSettings(Struct, frozen=True, kw_only=True):
     location: Location | None = None
 
 
-class ServiceSettings(Struct, frozen=True, kw_only=True):
+class ServiceSettings(Struct, kw_only=True):
+    """A process has one, which a reload updates. Whoever copies a value must ``reconfigure``."""
+
     cache_dir: Path
     # Without a size in bytes, the cap is a share of what the cache holds plus the free disk.
     cache_bytes: int | None = None
@@ -75,7 +77,7 @@ class ServiceSettings(Struct, frozen=True, kw_only=True):
     origin: OriginSettings = field(default_factory=OriginSettings)
     # By URL, those that have a table. Read them through ``origins``.
     buckets: dict[str, OriginSettings] = {}
-    # By ``origin_name``. Fixed at the start, since what is cached is tagged with them.
+    # By ``origin_name``. Looked up only at a start or reload: what is cached is tagged with them.
     locations: dict[str, Location] = {}
     allow: tuple[str, ...] = ()
     allow_write: tuple[str, ...] = ()
@@ -103,6 +105,10 @@ class ServiceSettings(Struct, frozen=True, kw_only=True):
             name: replace(it, own_ports=self.origin.own_ports, location=self.locations.get(name))
             for name, it in (dict.fromkeys(STORES, self.origin) | self.buckets).items()
         }
+
+    def update(self, new: "ServiceSettings") -> None:
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(new, name))
 
     def with_own_ports(self, ports: tuple[int, ...]) -> "ServiceSettings":
         return replace(self, origin=replace(self.origin, own_ports=ports))

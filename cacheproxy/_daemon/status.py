@@ -7,6 +7,13 @@ from msgspec import Struct
 ManifestState = Literal["running", "done", "ahead", "full", "cancelled"]
 
 
+class LastReload(Struct):
+    # Of all since the start, the failed ones too.
+    count: int = 0
+    error: str | None = None
+    not_applied: list[str] = []
+
+
 class Usage(Struct, frozen=True, kw_only=True):
     directory: str
     device: str

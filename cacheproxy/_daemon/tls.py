@@ -25,17 +25,24 @@ class Certificate:
     async def follow_renewals(self) -> None:
         while True:
             await asyncio.sleep(CHECK_EVERY_S)
-            await asyncio.to_thread(self._renew)
+            await self._renew()
 
-    def _renew(self) -> None:
-        if (versions := self._file_versions()) == self._versions:
+    def replace_by(self, other: "Certificate") -> None:
+        self._chain, self._key, self._versions = other._chain, other._key, other._versions
+        self._current = other._current
+
+    async def _renew(self) -> None:
+        current = self._current
+        if (versions := await asyncio.to_thread(self._file_versions)) == self._versions:
             return
         self._versions = versions
         try:
-            self._current = self._load()
+            renewed = await asyncio.to_thread(self._load)
         except StartupError as error:
             log.warning("keeping the old certificate: %s", error)
-        else:
+            return
+        if self._current is current:  # Or a reload has overtaken this.
+            self._current = renewed
             log.info("loaded a new certificate from %s", self._chain)
 
     def _use_current(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:

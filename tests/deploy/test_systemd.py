@@ -154,6 +154,29 @@ def test_the_daemon_says_ready_feeds_the_watchdog_and_says_stopping(
     assert next_news()[0] == "STOPPING=1"
 
 
+def test_the_units_reload_applies_a_good_file_and_fails_on_a_bad_one(
+    manager, spawn_daemon, tmp_path
+):
+    manager.bind(str(tmp_path / "notify"))
+    (config := tmp_path / "cacheproxy.toml").touch()
+    daemon = spawn_daemon(f"--config={config}", env={"NOTIFY_SOCKET": manager.getsockname()})
+    assert manager.recv(4096).startswith(b"READY=1")
+
+    def reloads(text):
+        config.write_text(text)
+        commands = [
+            command.replace("/opt/cacheproxy/bin", str(Path(sys.executable).parent))
+            .replace("/etc/cacheproxy", str(tmp_path))
+            .replace("$MAINPID", str(daemon.pid))
+            for command in values(UNIT, "ExecReload")
+        ]
+        return all(subprocess.run(shlex.split(it)).returncode == 0 for it in commands)
+
+    assert (reloads("ttl = []"), reloads("ttl = 5")) == (False, True)
+    assert manager.recv(4096).startswith(b"RELOADING=1\nMONOTONIC_USEC=")
+    assert manager.recv(4096) == b"READY=1\nSTATUS=reloaded, and changed ttl"
+
+
 async def test_an_abstract_socket_works_and_anothers_watchdog_is_not_fed(manager):
     manager.bind("")  # The kernel picks an abstract name.
     environment = {

@@ -9,7 +9,8 @@ import errno
 import logging
 from array import array
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from operator import attrgetter
 from weakref import WeakValueDictionary
@@ -117,7 +118,7 @@ class CacheIndex:
     def is_current(self, cached: CachedObject) -> bool:
         return self._objects.get(cached.url) is cached or self._held.get(cached.url) is cached
 
-    async def urls_under(self, prefix: str) -> AsyncIterator[list[str]]:
+    async def urls_under(self, prefix: str) -> AsyncGenerator[list[str]]:
         """In turns. What comes or goes meanwhile may be left out."""
         others = list(self._objects)
         for start in range(0, len(others), _OBJECTS_A_TURN):
@@ -126,6 +127,14 @@ class CacheIndex:
         for slots in self.table.turns():
             yield self.table.names_under(prefix, slots)
             await asyncio.sleep(0)
+
+    async def has_any_under(self, prefix: str) -> bool:
+        """From whichever endpoint."""
+        async with aclosing(self.urls_under("" if self.names.has_foreign else prefix)) as turns:
+            async for names in turns:
+                if any(url_in(name).startswith(prefix) for name in names):
+                    return True
+        return False
 
     @property
     def blocks(self) -> int:

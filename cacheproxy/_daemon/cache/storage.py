@@ -33,7 +33,7 @@ class Storage:
         clock: Callable[[], float],
     ) -> None:
         """This blocks."""
-        self.endpoints = {name: cache_tag(it, name[:2]) for name, it in settings.origins().items()}
+        self.endpoints = _endpoints(settings)
         self.folder = folder = Folder(settings.cache_dir, group_access=settings.group_access)
         folder.open()
         self.device = folder.device()
@@ -44,6 +44,7 @@ class Storage:
         self._tasks = Tasks()
         self._restoring = asyncio.Lock()
         self._is_locked_out = False
+        self._held_bytes = 0
         space = Space(self._cap_bytes(0), settings.max_cached_blocks, settings.min_free_bytes, room)
         volume = Volume(
             BlockFiles(folder.blocks, folder.folder_mode, folder.file_mode), space, counters
@@ -62,6 +63,15 @@ class Storage:
     async def load(self) -> None:
         await self.recovery.load(self._admit_if_ready)
         await self.keep_house()
+
+    def reconfigure(self) -> None:
+        """The next upkeep measures by the new limits, and evicts down to them."""
+        settings, space = self._settings, self.cache.space
+        self.endpoints.clear()
+        self.endpoints.update(_endpoints(settings))
+        self.cache.names.set_endpoints(self.endpoints)
+        space.cap_bytes = self._cap_bytes(self._held_bytes)
+        space.set_limits(settings.max_cached_blocks, settings.min_free_bytes, self._room_at_start)
 
     async def keep_house(self) -> None:
         await self._restore_folder()
@@ -111,7 +121,8 @@ class Storage:
     async def _admit_if_ready(self) -> None:
         if self.cache.admitting.is_set() or self._is_locked_out or not self.recovery.knows_usage:
             return
-        self.cache.space.cap_bytes = self._cap_bytes(self.cache.space.used_bytes)
+        self._held_bytes = self.cache.space.used_bytes
+        self.cache.space.cap_bytes = self._cap_bytes(self._held_bytes)
         await self._measure()
         self.cache.admitting.set()
         self.on_admitting()
@@ -126,3 +137,7 @@ class Storage:
         except OSError:
             # The disk need not rest for this: a folder that was removed is soon made again.
             self._counters.disk_errors += 1
+
+
+def _endpoints(settings: ServiceSettings) -> dict[str, str]:
+    return {name: cache_tag(it, name[:2]) for name, it in settings.origins().items()}

@@ -81,6 +81,19 @@ def load_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> 
     return settings
 
 
+def load_settings_again(flags: argparse.Namespace, environment: Mapping[str, str]) -> Settings:
+    """A pipe would now be empty, which reads as a file that allows everything."""
+    if (text := _config_path(flags.config, environment)) is not None:
+        path = values.FILE.parse(text)
+        if path.exists() and not path.is_file():
+            raise InvalidRequestError(f"{shown(text)} is not a file, so it cannot be read again")
+    return load_settings(flags, environment)
+
+
+def _config_path(flag: str | None, environment: Mapping[str, str]) -> str | None:
+    return flag if flag is not None else environment.get(CONFIG_VARIABLE, "").strip() or None
+
+
 def _check_exposure(settings: Settings, given: Mapping[str, _Given]) -> None:
     if settings.tls_key is not None and settings.tls_cert is None:
         raise InvalidRequestError(f"{given['tls-key'].source} needs a certificate: give --tls-cert")
@@ -148,8 +161,7 @@ def _from_variables(environment: Mapping[str, str]) -> dict[str, _Given]:
 
 
 def _read_file(flag: str | None, environment: Mapping[str, str]) -> tuple[Path, dict[str, Any]]:
-    text = flag if flag is not None else environment.get(CONFIG_VARIABLE, "").strip() or None
-    if text is None:
+    if (text := _config_path(flag, environment)) is None:
         return Path(), {}
     with _blaming(CONFIG_VARIABLE if flag is None else "--config", text):
         path: Path = values.FILE.parse(text)

@@ -120,6 +120,7 @@ class BulkRevalidation:
             # Listing is only ever a short cut: a role may read and not list.
             with suppress(CacheProxyError):
                 while bulk.is_worth_a_page(pages, refreshed, listing.askers):
+                    self._access.allow(listing.prefix, "list")  # A reload may withdraw it.
                     query = ListQuery(listing.prefix, token=token)
                     page, confirmed = await self._listings.fetch(listing.prefix, query)
                     pages, refreshed, token = pages + 1, refreshed + confirmed, page.next_token

@@ -73,6 +73,11 @@ class OriginClient:
         # When the latest request began that succeeded, on the monotonic clock.
         self.served_at = 0.0
 
+    def use(self, origin: Origin) -> None:
+        """For the attempts from now on."""
+        if origin is not self._origin:
+            self._origin, self.is_down = origin, False
+
     async def stat(self, url: AllowedUrl) -> ObjectInfo:
         return await self.ask(url, "stat", lambda origin: origin.stat(url))
 

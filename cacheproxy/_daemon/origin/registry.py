@@ -40,6 +40,29 @@ class Origins:
         # A bucket leaves an eighth to the others.
         self._slots_a_bucket = most - most // 8
         self._clients: dict[tuple[str, str], OriginClient] = {}
+        # Those that a reload has replaced. Requests under way end on them.
+        self._retired: list[Origin] = []
+        self._prefetches_a_bucket = min(settings.prefetch_requests, self.most_prefetches)
+
+    def reconfigure(self) -> None:
+        """An origin whose settings are as they were keeps its connections and credentials."""
+        before, self._own = self._own, self.settings.origins()
+        for name in [name for name, it in before.items() if it != self._own.get(name)]:
+            self._retired.append(self._by_name.pop(name))
+        for name in self._own.keys() - self._by_name.keys():
+            self._by_name[name] = open_origin(self._own[name], name[:2])
+        most = min(self.settings.prefetch_requests, self.most_prefetches)
+        for (store, bucket), client in self._clients.items():
+            client.use(self.origin(ObjectUrl(store, bucket, "")))
+            if most != self._prefetches_a_bucket:
+                client.concurrency = Concurrency(most)
+        self._prefetches_a_bucket = most
+        for store in {store for store, _ in self._clients}:
+            self._show_lowest_limit(store)
+
+    def has_served(self, url: ObjectUrl) -> bool:
+        """Whether any request about its bucket has succeeded."""
+        return url[:2] in self._clients and self._clients[url[:2]].served_at > 0
 
     def origin(self, url: ObjectUrl) -> Origin:
         return self._by_name[origin_name(self._by_name, str(url))]
@@ -59,7 +82,7 @@ class Origins:
                 self._clients.clear()
             origin, counters = self.origin(url), self._counters.origins[url.store]
             on_new_limit = partial(self._show_lowest_limit, url.store)
-            most_prefetches = min(self.settings.prefetch_requests, self.most_prefetches)
+            most_prefetches = self._prefetches_a_bucket
             limits = Concurrency(most_prefetches), asyncio.Semaphore(self._slots_a_bucket)
             client = self._clients[url[:2]] = OriginClient(
                 origin, self.settings, counters, *limits, self._slots, self._tasks, on_new_limit
@@ -75,7 +98,7 @@ class Origins:
                 self.client(ObjectUrl(store, bucket, "")).note_load(throttled=True)
 
     async def close(self) -> None:
-        for origin in self._by_name.values():
+        for origin in (*self._by_name.values(), *self._retired):
             await origin.close()
 
     def _account(self, url: ObjectUrl) -> OriginSettings:
@@ -100,6 +123,16 @@ def located(settings: ServiceSettings) -> ServiceSettings:
     """So that a later edit of an AWS file moves no origin. This may block."""
     locations = {name: locate(it, name[:2]) for name, it in settings.origins().items()}
     return replace(settings, locations=locations)
+
+
+def moved_origins(old: ServiceSettings, new: ServiceSettings) -> set[str]:
+    """The stores and buckets whose bytes would come from elsewhere. Both must be ``located``."""
+
+    def tag(origins: dict[str, OriginSettings], name: str) -> str:
+        return cache_tag(origins.get(name) or origins[name[:2]], name[:2])
+
+    before, after = old.origins(), new.origins()
+    return {name for name in before | after if tag(before, name) != tag(after, name)}
 
 
 def cache_tag(settings: OriginSettings, store: str) -> str:

@@ -9,6 +9,9 @@ _SHARE_OF_AGE = 0.1
 
 class Freshness:
     def __init__(self, ttl_s: float, immutable: tuple[str, ...]) -> None:
+        self.set_rules(ttl_s, immutable)
+
+    def set_rules(self, ttl_s: float, immutable: tuple[str, ...]) -> None:
         self.ttl_s = ttl_s
         self._immutable = immutable
 

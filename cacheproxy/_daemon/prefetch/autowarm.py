@@ -27,7 +27,7 @@ _POLL_S = 30.0
 
 @dataclass(eq=False)
 class AutoWarm:
-    _prefixes: tuple[str, ...]
+    prefixes: tuple[str, ...]
     _jobs: Jobs
     _listings: Listings
     _cache: CacheIndex
@@ -42,10 +42,10 @@ class AutoWarm:
 
     def note_miss(self, url: AllowedUrl) -> None:
         text = str(url)
-        if not text.startswith(self._prefixes):
+        if not text.startswith(self.prefixes):
             return
         # A prefix may end within the folder, and nothing outside it is warmed.
-        widest = min((p for p in self._prefixes if text.startswith(p)), key=len)
+        widest = min((p for p in self.prefixes if text.startswith(p)), key=len)
         key = max(folder_of(url.key), widest.split("/", 3)[3], key=len)
         folder = url._replace(key=key)
         misses = next(self._misses.setdefault(folder, count(1)))
@@ -68,7 +68,7 @@ class AutoWarm:
     async def _entries(self, folder: AllowedUrl) -> AsyncIterator[list[Entry]]:
         space, root = self._cache.space, str(folder._replace(key=""))
         free_bytes, token = space.free_bytes, None
-        while free_bytes > 0:
+        while free_bytes > 0 and self._access.may_read(str(folder)):
             page = await self._listings.page(folder, ListQuery(folder, "/", token))
             entries: list[Entry] = []
             for listed in page.objects:

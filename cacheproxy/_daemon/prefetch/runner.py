@@ -73,10 +73,13 @@ class Runner:
         self.requests: Counter[tuple[str, str]] = Counter()
         self.reserved_bytes: Counter[tuple[str, str]] = Counter()
         self._in_workers_bytes = 0
-        bytes_per_s = self._fetcher.origins.settings.prefetch_bytes_per_s
-        self.rate = ByteRate(inf if bytes_per_s is None else bytes_per_s, time.monotonic())
+        self.reconfigure()
         # Set whenever the scheduler may be able to start more.
         self.has_news = asyncio.Event()
+
+    def reconfigure(self) -> None:
+        bytes_per_s = self._fetcher.origins.settings.prefetch_bytes_per_s
+        self.rate = ByteRate(inf if bytes_per_s is None else bytes_per_s, time.monotonic())
 
     def pass_cached(self, manifest: Manifest, start: int, entries: list[Entry]) -> bool:
         """Settle the first entries, as far as they need nothing of the origin. False if none."""

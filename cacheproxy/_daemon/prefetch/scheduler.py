@@ -234,6 +234,13 @@ class Scheduler:
         assert cached is not None
         if manifest.cursor.is_passed(prefetch.position) or not self._cache.is_current(cached):
             prefetch.rest = range(0)
+        try:
+            self._access.allow(prefetch.url)  # A reload may have withdrawn it.
+        except CacheProxyError as error:
+            if prefetch.rest:
+                prefetch.has_failed, prefetch.rest = True, range(0)
+                failure = Failure(cached.url, error.code, str(error))
+                manifest.note_failure(prefetch.position, failure, None)
         while prefetch.rest and cached.covering(prefetch.wanted(prefetch.rest[0])):
             prefetch.rest = prefetch.rest[1:]
         if prefetch.rest:

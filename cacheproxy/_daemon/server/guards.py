@@ -30,6 +30,15 @@ class Guards:
         self.connections = connections
         self.token = None if token is None else token.encode()
         self.refusals: dict[Guard, int] = {"host": 0, "cross_site": 0, "token": 0}
+        self.gates: list[Gate] = []
+        # A connection that passed the guards of an earlier generation must pass them again.
+        self.generation = 0
+
+    def reconfigure(self, token: str | None, allowed_hosts: tuple[str, ...]) -> None:
+        self.token = None if token is None else token.encode()
+        self.generation += 1
+        for gate in self.gates:
+            gate.allow_hosts(allowed_hosts)
 
     def check_serving(self) -> None:
         if self.stopping:
@@ -47,6 +56,10 @@ class Gate:
     # daemon stops.
     public: frozenset[str]
     _last_host: str | None = None
+
+    def allow_hosts(self, allowed: tuple[str, ...]) -> None:
+        self.hosts = Hosts(allowed, beyond_loopback=self.hosts.beyond_loopback)
+        self._last_host = None
 
     def check(self, request: web.BaseRequest) -> None:
         """Raise the refusal, if any."""

@@ -25,7 +25,7 @@ class Hosts:
             names.add(socket.gethostname().lower())
         self._names = names
         self._suffixes = tuple(name[1:] for name in names if name.startswith("*."))
-        self._beyond_loopback = beyond_loopback
+        self.beyond_loopback = beyond_loopback
 
     def __contains__(self, header: str) -> bool:
         found = _HOST.fullmatch(header.lower())
@@ -40,7 +40,7 @@ class Hosts:
             return False
         # 0.0.0.0 and ::ffff:127.0.0.1 reach loopback too, but a browser does not tell them which
         # site is asking.
-        return self._beyond_loopback or (
+        return self.beyond_loopback or (
             address.is_loopback and not getattr(address, "ipv4_mapped", None)
         )
 

@@ -30,12 +30,15 @@ class Space:
         self.files = 0
         self._unit_bytes = room.unit_bytes
         self._fixed_bytes = _FIXED_BYTES + self.journal_bytes + self.subfolders * room.unit_bytes
-        self._most_files = most_files
-        default_floor = min(2**30, room.total_bytes // 50)
-        self._min_free_bytes = default_floor if min_free_bytes is None else min_free_bytes
+        self.set_limits(most_files, min_free_bytes, room)
         self._file_bytes = 0
         self.limit_bytes = cap_bytes - self._fixed_bytes
         self._limit_files = most_files
+
+    def set_limits(self, most_files: int, min_free_bytes: int | None, room: DiskRoom) -> None:
+        self._most_files = most_files
+        default_floor = min(2**30, room.total_bytes // 50)
+        self._min_free_bytes = default_floor if min_free_bytes is None else min_free_bytes
 
     @property
     def is_over(self) -> bool:

@@ -35,9 +35,7 @@ _GATHER_S = 0.005
 
 class Worker:
     def __init__(self, settings: ServiceSettings, daemon: asyncio.StreamWriter) -> None:
-        settings = replace(
-            settings, read_deadline_s=messages.WORKERS_SHARE_OF_DEADLINE * settings.read_deadline_s
-        )
+        settings = _impatient(settings)
         folder = Folder(settings.cache_dir, group_access=settings.group_access)
         self.tasks = Tasks()
         self._daemon = daemon
@@ -50,6 +48,14 @@ class Worker:
         self._writer = ThreadPoolExecutor(1)
         self._outcomes: list[Outcome] = []
         self._has_outcomes = asyncio.Event()
+
+    def obey(self, message: ServiceSettings | list[FillOrder]) -> None:
+        if isinstance(message, ServiceSettings):
+            self._origins.settings.update(_impatient(message))
+            self._origins.reconfigure()
+        else:
+            for order in message:
+                self.tasks.spawn(self.carry_out(order))
 
     async def report(self) -> None:
         while True:
@@ -110,6 +116,11 @@ class Worker:
             return None
 
 
+def _impatient(settings: ServiceSettings) -> ServiceSettings:
+    deadline_s = messages.WORKERS_SHARE_OF_DEADLINE * settings.read_deadline_s
+    return replace(settings, read_deadline_s=deadline_s)
+
+
 async def _serve() -> None:
     reader, writer = await asyncio.open_unix_connection(sock=socket.socket(fileno=0))
     async for settings in messages.receive(reader, ServiceSettings):
@@ -117,14 +128,15 @@ async def _serve() -> None:
         worker.tasks.spawn(worker.report())
         worker.tasks.spawn(keep_heap_trimmed())
         calm_the_collector()
-        async for orders in messages.receive(reader, list[FillOrder]):
-            for order in orders:
-                worker.tasks.spawn(worker.carry_out(order))
+        message: ServiceSettings | list[FillOrder]
+        async for message in messages.receive(reader, ServiceSettings | list[FillOrder]):
+            worker.obey(message)
     # At once: the next daemon on this folder must find no file still coming.
     os._exit(0)
 
 
 if __name__ == "__main__":
-    # A terminal's signals are for the daemon, which drains first.
+    # A terminal's signals are for the daemon, which drains or reloads.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     uvloop.run(_serve())

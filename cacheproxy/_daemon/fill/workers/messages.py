@@ -1,9 +1,10 @@
-"""What the daemon tells a worker: its settings, then lists of orders. And what it hears back."""
+"""What the daemon tells a worker: settings, also at a reload, and orders. And what it hears."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
+from types import UnionType
 from typing import Any, TypeVar
 
 from msgspec import Struct, msgpack
@@ -60,7 +61,7 @@ def send(writer: asyncio.StreamWriter, message: ServiceSettings | list[FillOrder
         writer.writelines([len(packed).to_bytes(_LENGTH_BYTES), packed])
 
 
-async def receive(reader: asyncio.StreamReader, kind: type[T]) -> AsyncIterator[T]:
+async def receive(reader: asyncio.StreamReader, kind: type[T] | UnionType) -> AsyncIterator[T]:
     """Messages until the other side has gone."""
     decode = msgpack.Decoder(kind, dec_hook=_decode_path).decode
     with suppress(asyncio.IncompleteReadError, ConnectionError):

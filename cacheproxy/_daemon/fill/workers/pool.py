@@ -74,6 +74,10 @@ class Workers:
         client.counters.in_flight += 1
         self._has_orders.set()
 
+    def reconfigure(self) -> None:
+        for worker in self.ready:
+            self._send_settings(worker)
+
     def keep_house(self) -> None:
         for worker in self.ready:
             if worker.awaited and time.monotonic() - worker.heard_at > _HUNG_AFTER_S:
@@ -124,17 +128,20 @@ class Workers:
             try:
                 reader, writer = await asyncio.open_unix_connection(sock=ours.dup())
                 worker = _Worker(process, writer)
-                share_bytes = self._excess_bytes // self.count
-                settings = replace(self._origins.settings, fill_memory_bytes=share_bytes)
-                messages.send(writer, settings)
+                self._send_settings(worker)
                 async for report in messages.receive(reader, Report):
                     self._take(worker, report)
             finally:
                 await self._end(process, worker)
         return process.returncode
 
+    def _send_settings(self, worker: _Worker) -> None:
+        share_bytes = self._excess_bytes // self.count
+        messages.send(worker.writer, replace(self._origins.settings, fill_memory_bytes=share_bytes))
+
     def _take(self, worker: _Worker, report: Report) -> None:
         if not worker.heard_at:
+            self._send_settings(worker)  # They may have changed while it started.
             self.ready.append(worker)
         worker.heard_at = time.monotonic()
         self._origins.add_counters(report.counters)

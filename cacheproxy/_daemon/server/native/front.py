@@ -88,6 +88,7 @@ class NativeFront:
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.raw_path.partition("?")[0]
+        generation = self._context.guards.generation
         if not path.startswith(_OBJECT_PATHS):
             return self._finished(await self._route(request, path))
         if request.method not in _OBJECT_METHODS:
@@ -102,7 +103,8 @@ class NativeFront:
         if reply := self._objects.reply_now(request, url, job):
             sent = await reply.finish()
             if sent.keep_alive and not request.body_exists:
-                connection_of(request).shortcut.offer(path, partial(self._answer_again, job))
+                again = partial(self._answer_again, generation, job)
+                connection_of(request).shortcut.offer(path, again)
             return sent
         return await self._objects.answer(request, parse_url(url), job)
 
@@ -111,8 +113,11 @@ class NativeFront:
         body = {"error": error_to_json(error)}
         return self._finished(json_response(body, statuses.status_of(error), headers))
 
-    def _answer_again(self, job: str | None, path: str) -> tuple[bytes, memoryview] | None:
-        if self._context.guards.stopping or not path.startswith(_OBJECT_PATHS):
+    def _answer_again(
+        self, generation: int, job: str | None, path: str
+    ) -> tuple[bytes, memoryview] | None:
+        guards = self._context.guards
+        if guards.stopping or guards.generation != generation or not path.startswith(_OBJECT_PATHS):
             return None
         try:
             return self._objects.bytes_now(_url_at(path), job)

@@ -29,6 +29,7 @@ async def status(request: NativeRequest) -> object:
             "allow": service.settings.allow,
             "allow_write": service.settings.allow_write,
         },
+        "reload": context.last_reload,
         "cpu": {"used_s": time.process_time(), "waited_s": _core_wait_s(), "cores": cores()},
         "connections": {"open": len(context.connections), "limit": context.connections.limit},
         "cache": service.usage(),
