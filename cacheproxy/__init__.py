@@ -3,6 +3,7 @@
 Importing this package loads only the standard library.
 """
 
+from cacheproxy._client.bucket_path import Path
 from cacheproxy._client.client import Client, Evicted
 from cacheproxy._client.files import ObjectFile
 from cacheproxy._client.jobs import Job
@@ -64,6 +65,7 @@ __all__ = [
     "OriginThrottledError",
     "OriginTimeoutError",
     "OriginUnavailableError",
+    "Path",
     "PreconditionFailedError",
     "StartupError",
     "Stream",

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 from collections.abc import Iterable, Iterator
 from itertools import filterfalse
 from pickle import PickleBuffer
@@ -18,6 +19,19 @@ Entry: TypeAlias = str | tuple[str, int, int | None]
 WireEntry: TypeAlias = str | dict[str, Any]
 
 _MAX_OFFSET = 2**63 - 1
+
+
+class InBucket:
+    """A path whose ``str`` is its URL, and whose ``os.fspath`` would fetch the object."""
+
+    __slots__ = ()
+
+
+def url_or_path(path: Any) -> Any:
+    """The URL or the local path that a path object stands for. Anything else as it is."""
+    if isinstance(path, InBucket):
+        return str(path)
+    return os.fspath(path) if isinstance(path, os.PathLike) else path
 
 
 def url_text(url: object) -> str:
@@ -101,11 +115,11 @@ def to_wire(entry: Entry) -> WireEntry:
 
 def _plain(entry: object) -> Entry:
     if not isinstance(entry, tuple | list):
-        return url_text(entry)
+        return url_text(url_or_path(entry))
     if len(entry) == 3:
         start, end = offset(entry[1]), None if entry[2] is None else offset(entry[2])
         if start >= 0 and (end is None or start < end):
-            return url_text(entry[0]), start, end
+            return url_text(url_or_path(entry[0])), start, end
     raise InvalidRequestError(
         f"{shown(str(entry))} is not an entry: write a URL, or (url, start, end) with "
         "0 <= start < end, or None for the object's end"

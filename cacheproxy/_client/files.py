@@ -160,13 +160,18 @@ def open_file(
     return ObjectFile(remote, direct)
 
 
+def plain_suffix(url: str) -> str:
+    """All of a key that may reach a local file's name."""
+    suffix = _SUFFIX.search(url.rpartition("/")[2])
+    return suffix[0] if suffix else ""
+
+
 @contextmanager
 def temporary_copy(
     remote: RemoteObject, url: str, folder: str | os.PathLike[str] | None
 ) -> Iterator[str]:
-    """The path of a private copy. Of the key, only a plain suffix reaches the file's name."""
-    suffix = _SUFFIX.search(url.rpartition("/")[2])
-    descriptor, path = tempfile.mkstemp(suffix[0] if suffix else "", "cacheproxy-", folder)
+    """The path of a private copy."""
+    descriptor, path = tempfile.mkstemp(plain_suffix(url), "cacheproxy-", folder)
     pid = os.getpid()
     try:
         with open(descriptor, "wb") as file:

@@ -40,8 +40,8 @@ class _Lookahead:
 
     def __init__(self, urls: Iterable[Entry]) -> None:
         self.pending: deque[Entry] = deque()
-        # The ranges among them, as the caller wrote them.
-        self._given_ranges: deque[Entry] = deque()
+        # The same, as the caller wrote them.
+        self._given: deque[Entry] = deque()
         self.ended = False
         # What the iterable raised, or its first bad entry. It is due after those before it.
         self.failure: Exception | None = None
@@ -58,8 +58,7 @@ class _Lookahead:
         try:
             for entry in self._source:
                 pulled.append(checked_entry(entry))
-                if not isinstance(entry, str):
-                    self._given_ranges.append(entry)
+                self._given.append(entry)
                 if len(pulled) == wanted or time.monotonic() > deadline:
                     break
             else:
@@ -71,8 +70,8 @@ class _Lookahead:
 
     def pop(self) -> Entry:
         """The next entry, as it was given."""
-        entry = self.pending.popleft()
-        return entry if isinstance(entry, str) else self._given_ranges.popleft()
+        self.pending.popleft()
+        return self._given.popleft()
 
     def peek(self, limit: int) -> list[Entry]:
         """The next batch. Most is left for later, so that a slow iterable builds a lead too."""
@@ -126,7 +125,7 @@ class _Feed:
             self._report()
             self.lease.close()
 
-    def _from_files(self, batch: list[str]) -> Generator[tuple[str, Outcome], None, list[str]]:
+    def _from_files(self, batch: list[str]) -> Generator[tuple[Entry, Outcome], None, list[str]]:
         """Read as far as one grant goes. Returns what must then come over HTTP."""
         used, self._grant = self._grant, None
         is_quick = _is_used_up(used) and time.monotonic() - self._run_began_at < _QUICK_RUN_S
@@ -142,14 +141,14 @@ class _Feed:
             self._ahead = _Ahead(self._position + grant.count, following, collect)
         else:
             self._direct.report(used)
-        pending = self._lookahead.pending
+        pop = self._lookahead.pop
         for url in batch[: grant.count]:
             if (body := grant.read_next(url)) is None:
                 # The files after it are likely to have met the same fate.
                 return batch[grant.tried - 1 : grant.count]
-            pending.popleft()
+            entry = pop()
             self._position += 1
-            yield url, body
+            yield entry, body
             if time.monotonic() > grant.expires_at or not self.lease.owned:
                 break
         return []

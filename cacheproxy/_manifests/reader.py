@@ -1,13 +1,13 @@
 """A manifest file's URLs, and the columns beside them."""
 
 import logging
-import os
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+from cacheproxy._client.arguments import url_or_path
 from cacheproxy._client.client import Client
 from cacheproxy._manifests import candidates, columns, formats, paths, probing, source, templates
 from cacheproxy._manifests.columns import Column
@@ -137,7 +137,7 @@ def read_manifest(
         template: In place of ``column``, a path made of columns, as in ``train/{id}.png``.
         url_decode: Whether the paths are URL-encoded. By default only an S3 Inventory's are.
     """
-    name = os.fspath(location)
+    name = url_or_path(location)
     with nullcontext(client) if client else Client() as connected:
         return parse_manifest(
             source.load(name, connected),

@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
+from cacheproxy._client.arguments import url_or_path
 from cacheproxy._client.client import Client
 from cacheproxy._manifests.paths import as_url
 from cacheproxy._manifests.reader import parse_manifest
@@ -20,7 +21,7 @@ def write_manifest(
     destination: Location, urls: Sequence[str], labels: Sequence[str], *, client: Client
 ) -> None:
     """Write the format that the suffix names. The file appears whole, or not at all."""
-    name = os.fspath(destination)
+    name = url_or_path(destination)
     suffix = os.path.splitext(name.lower().removesuffix(".gz"))[1]
     content = _text(suffix, urls, labels).encode()
     if not _reads_back(content, name, urls):

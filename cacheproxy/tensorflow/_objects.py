@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from cacheproxy._client.arguments import url_or_path
 from cacheproxy._client.client import Client
 from cacheproxy._manifests import Column, Location, read_manifest
 from cacheproxy._protocol.errors import CacheProxyError, InvalidRequestError, NotFoundError
@@ -73,9 +74,9 @@ class ObjectDataset(Pipeline):
         client = connected(client)
         self.class_names = None
         if isinstance(source, str | os.PathLike):
-            if os.fspath(source).endswith("/") or "*" in os.fspath(source):
+            if url_or_path(source).endswith("/") or "*" in url_or_path(source):
                 raise InvalidRequestError(
-                    f"{shown(os.fspath(source))} is not a manifest file: for a folder or a glob, "
+                    f"{shown(url_or_path(source))} is not a manifest file: for a folder or a glob, "
                     "pass client.list(...) of it"
                 )
             file = read_manifest(

@@ -4,13 +4,14 @@ It changes the client's modules, so it runs only in an isolated child.
 """
 
 import inspect
+import os
 import sys
 import time
 from collections.abc import Generator, Sequence
 from types import FrameType
 from typing import Any, BinaryIO
 
-from cacheproxy._client import client, unplanned
+from cacheproxy._client import client, copies, unplanned
 from cacheproxy._client.arguments import Entry
 from cacheproxy._client.direct import Direct
 from cacheproxy._client.objects import ObjectInfo, RemoteObject
@@ -141,9 +142,16 @@ def _read_batch(_: Any, entries: Sequence[Entry], **options: Any) -> Generator[b
     return (b"" for _ in entries)
 
 
+def _empty_file(_: Any, url: str) -> str:
+    # A library may ask several times for the path that it reads once.
+    _Sample.current.note([] if url in _Sample.current.entries else [url])
+    return os.devnull
+
+
 def _replace_reads() -> None:
     """Below the client's methods, since a dataset may hold one of those already."""
     vars(client).update(RemoteObject=_EmptyObject, read_batch=_read_batch)
+    vars(copies).update(read_only_file=_empty_file)
     Direct.read_many = lambda self, urls, job: [None] * len(urls)  # type: ignore[method-assign]
     vars(unplanned.watch).update(note_reads=lambda *_: None)
     time.sleep = lambda seconds: _Sample.current.note_pause()

@@ -1,11 +1,10 @@
 """What a sample is made of: objects and local files, whole or as ``(location, start, end)``."""
 
-import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from cacheproxy._client.arguments import Entry, checked_entry, offset, url_text
+from cacheproxy._client.arguments import Entry, checked_entry, offset, url_or_path, url_text
 from cacheproxy._manifests.paths import as_url
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.urls import shown
@@ -32,7 +31,7 @@ def is_in_bucket(entry: Entry) -> bool:
 
 
 def location_text(location: Any) -> str:
-    text = url_text(os.fspath(location) if isinstance(location, os.PathLike) else location)
+    text = url_text(url_or_path(location))
     return _ONE_SLASH.sub(r"\1://", text)
 
 

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import os
 import re
 import tempfile
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ from torchvision.datasets.folder import (
     pil_loader,
 )
 
+from cacheproxy._client.arguments import url_or_path
 from cacheproxy._client.client import Client
 from cacheproxy._manifests import Location, read_manifest, write_manifest
 from cacheproxy._manifests.paths import as_folder, as_url
@@ -70,9 +70,9 @@ class DatasetFolder(BucketDataset, datasets.DatasetFolder):
         if self._folder:
             self._keys = self._list(self._folder, manifest)
             loader = _UrlLoader(self._reader, loader, decode)
-        elif manifest is not None or "://" in os.fspath(root):
+        elif manifest is not None or "://" in url_or_path(root):
             raise InvalidRequestError(
-                f"{shown(os.fspath(root))} is not in a bucket: write s3://bucket/folder or "
+                f"{shown(url_or_path(root))} is not in a bucket: write s3://bucket/folder or "
                 "gs://bucket/folder"
             )
         elif decode is not None:
@@ -167,7 +167,7 @@ class DatasetFolder(BucketDataset, datasets.DatasetFolder):
                 folder, lambda: [entry.url[start:] for entry in client.scan(folder, glob=False)]
             )
             return [key for key in keys if _class_of(key)]
-        base = None if as_url(os.fspath(manifest)) else folder
+        base = None if as_url(url_or_path(manifest)) else folder
         file = read_manifest(manifest, client=client, base=base)
         file.log_notes()
         for url in file.urls:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset
 
+from cacheproxy._client.bucket_path import Path
 from cacheproxy._client.client import Client
 from cacheproxy.torch._dataset import BucketDataset
 from cacheproxy.torch._dry_run import DryRun
@@ -23,8 +24,8 @@ def prefetched(dataset: Any) -> Any:
     """Mark ``dataset`` to be prefetched by a dry run, and give it back.
 
     To learn which objects an index reads, a forked copy of the trainer calls ``dataset[index]``.
-    There each read through the client or fsspec is noted and gives no bytes, and writes,
-    connections and subprocesses are refused.
+    There each read through the client, a ``Path`` or fsspec is noted and gives no bytes, and
+    writes, connections and subprocesses are refused.
     """
     if isinstance(dataset, dict) and all(hasattr(it, "__getitems__") for it in dataset.values()):
         # Hugging Face's dictionary of splits.
@@ -66,13 +67,22 @@ def readers_in(dataset: Any) -> list[Reader]:
 
 
 def client_of(dataset: Any) -> Client | None:
-    """The client that it holds: itself, or within a reader or a file system."""
+    """The client that it holds: itself, or within a reader, a file system or its paths."""
     for part in _within(dataset, set()):
         for held in _attributes(part).values():
             for client in (held, _attributes(held).get("client")):
                 if isinstance(client, Client):
                     return client
+            if (path := _first_path(held)) is not None:
+                return path.client
     return None
+
+
+def _first_path(held: Any) -> Path | None:
+    """A path itself, or the first of a list of paths or of ``(path, label)``."""
+    for _ in range(2):
+        held = held[0] if isinstance(held, list | tuple) and held else held
+    return held if isinstance(held, Path) else None
 
 
 def _has_method(dataset: Any) -> bool:
