@@ -6,6 +6,9 @@ from pathlib import Path, PurePosixPath
 
 _MIB = 2**20
 _LEAST_FILL_MEMORY_BYTES = 96 * _MIB
+_INDEX_BYTES_A_BLOCK = 150
+_FEWEST_BLOCKS = 4_000_000
+_MOST_BLOCKS = 200_000_000
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
 
@@ -25,6 +28,11 @@ def memory_bytes() -> int:
         with suppress(OSError, ValueError):
             limits.append(int((_CGROUPS / file).read_text()))
     return min(limits)
+
+
+def default_max_blocks(memory_bytes: int) -> int:
+    """As many as an eighth of the memory can index."""
+    return min(_MOST_BLOCKS, max(_FEWEST_BLOCKS, memory_bytes // 8 // _INDEX_BYTES_A_BLOCK))
 
 
 def default_fill_workers(cores: int) -> int:

@@ -71,6 +71,7 @@ def load_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> 
     workers = chosen.setdefault("fill_workers", machine.default_fill_workers(cores))
     memory_bytes = machine.default_fill_memory_bytes(cores, workers, machine.memory_bytes())
     chosen.setdefault("fill_memory_bytes", memory_bytes)
+    chosen.setdefault("max_cached_blocks", machine.default_max_blocks(machine.memory_bytes()))
     origin = OriginSettings(**fields[OriginSettings])
     service = ServiceSettings(origin=origin, buckets=_buckets(tables, origin, path), **chosen)
     if isinstance(fields[Settings].get("listen"), Path):

@@ -57,6 +57,7 @@ def paused(daemon, monkeypatch):
         may_load, load = asyncio.Event(), Recovery.load
 
         async def late(*arguments):
+            monkeypatch.setattr(Recovery, "load", load)
             await may_load.wait()
             await load(*arguments)
 

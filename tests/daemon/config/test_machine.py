@@ -54,3 +54,8 @@ def test_one_stream_reads_as_far_ahead_as_the_memory_allows(wide_daemon, bucket)
         gate.wait(50)
         assert not read.done()
         wide_daemon.stop()
+
+
+def test_the_default_admits_fifty_million_objects_where_memory_allows():
+    assert machine.default_max_blocks(64 * 2**30) >= 50_000_000
+    assert machine.default_max_blocks(2**30) == 4_000_000

@@ -57,7 +57,10 @@ def test_scattered_ranges_cost_little_more_than_their_bytes_and_only_once(
 def test_dense_ranges_merge_into_whole_blocks_in_any_order(bucket, daemon):
     entries = [(URL, start, start + 4096) for start in range(0, 2 * BLOCK_BYTES, 4096)]
     random.Random(0).shuffle(entries)
-    outcome(daemon, post(daemon, [dict(zip(("url", "start", "end"), it, strict=True)) for it in entries]))
+    outcome(
+        daemon,
+        post(daemon, [dict(zip(("url", "start", "end"), it, strict=True)) for it in entries]),
+    )
     stream(daemon, entries[:50])
     assert (bucket.count("get"), bucket.sent_bytes()) == (2, 2 * BLOCK_BYTES)
 
