@@ -47,7 +47,7 @@ class CacheService:
         self.counters = Counters()
         self.clock = Clock(clock).now
         self._access = Access(settings.allow, settings.allow_write)
-        self.memory = MemoryBudget(settings.fill_memory_bytes)
+        self.memory = MemoryBudget(settings.fill_memory_bytes, settings.most_fill_memory_bytes)
         self._tasks = Tasks()
         self.origins = Origins(settings, self.counters, self._tasks)
 
@@ -163,8 +163,7 @@ class CacheService:
         self.workers = fetcher.workers
 
         runner = Runner(cache, revalidator, finder, fetcher, tasks, clock)
-        endpoints = self._storage.endpoints
-        scheduler = Scheduler(runner, cache, access, fetcher, tasks, counters, clock, endpoints)
+        scheduler = Scheduler(runner, cache, access, fetcher, tasks, counters, clock)
         jobs = self.jobs = Jobs(settings, scheduler, cache, clock)
         revalidator.on_change = jobs.note_change
         self._storage.on_admitting = scheduler.wake

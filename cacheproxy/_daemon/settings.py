@@ -90,9 +90,11 @@ class ServiceSettings(Struct, frozen=True, kw_only=True):
     # How long a read may go without progress, over all its attempts.
     read_deadline_s: float = 30.0
     fill_memory_bytes: int = 96 * 2**20
+    # What that may grow to. None holds it still, as a flag does.
+    most_fill_memory_bytes: int | None = None
     fill_workers: int = 0
 
-    prefetch_requests: int = 384
+    prefetch_requests: int = 6144
     prefetch_bytes_per_s: int | None = None
     prefetch_job_bytes: int | None = None
     auto_warm: tuple[str, ...] = ()

@@ -62,7 +62,6 @@ def bucket_findings(speeds: Speeds, estimates: Estimates, region: str | None) ->
             "machine's own region that is 100 ms or less.",
             "Move the data or the job, so that they share a region. Until then, prefetching "
             "hides the wait, and the cache pays for the transfer once.",
-            _more_in_flight(speeds),
         )
     elif (gain := estimates.without_cache.seconds / estimates.first_epoch.seconds) >= 2:
         yield Finding(
@@ -88,15 +87,6 @@ def bucket_findings(speeds: Speeds, estimates: Estimates, region: str | None) ->
             f"{failed:,} of {speeds.requests:,} reads failed ({', '.join(speeds.failures)}).",
             "The daemon retries outages and timeouts. Anything else will fail the job too.",
         )
-
-
-def _more_in_flight(speeds: Speeds) -> tuple[str, ...]:
-    """If the last step still gained, with CPU to spare, the default would leave speed unused."""
-    last = speeds.steps[-1]
-    is_gaining = speeds.tiny_reads is None and last.throttled_share < THROTTLED_SHARE
-    if is_gaining and last.cpu_share < _BUSY_PROBE_SHARE / 2:
-        return (f"--prefetch-requests={4 * last.in_flight}",)
-    return ()
 
 
 def _ceiling(speeds: Speeds) -> Iterator[Finding]:

@@ -65,11 +65,11 @@ def test_an_epoch_is_estimated_with_and_without_the_cache():
     assert [finding.kind for finding in bucket_findings(SCALING, found, None)] == ["round_trips"]
 
 
-def test_a_far_bucket_that_keeps_gaining_is_given_more_prefetches():
+def test_a_far_bucket_is_given_no_cap_on_prefetches():
     far = replace(SCALING, latency_s=0.4)
     (found,) = bucket_findings(far, estimate("s3", DATASET, far, MACHINE, 4), "ap-south-1")
     assert "far away (in ap-south-1)" in found.problem
-    assert found.flags == ("--prefetch-requests=1024",)
+    assert not found.flags
 
 
 def test_what_does_not_fit_is_paid_for_in_every_epoch_at_its_classs_price():

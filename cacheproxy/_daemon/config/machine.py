@@ -6,6 +6,10 @@ from pathlib import Path, PurePosixPath
 
 _MIB = 2**20
 _LEAST_FILL_MEMORY_BYTES = 96 * _MIB
+_FEWEST_REQUESTS = 384
+_MOST_REQUESTS = 6144
+# A connection with its TLS, and the task that uses it.
+_REQUEST_BYTES = 128 * 1024
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
 
@@ -31,7 +35,16 @@ def default_fill_workers(cores: int) -> int:
     return min(8, cores // 4) if cores >= 8 else 0
 
 
-def default_fill_memory_bytes(cores: int, workers: int, memory_bytes: int) -> int:
-    """A VM's network grows with its cores. 1 GiB keeps 140 blocks in flight, for 100 Gb/s."""
+def first_fill_memory_bytes(cores: int, workers: int, memory_bytes: int) -> int:
+    """What the budget starts at, and never falls below. A VM's network grows with its cores."""
     wanted = _LEAST_FILL_MEMORY_BYTES + (48 * workers + 8 * max(0, cores - 8)) * _MIB
-    return max(_LEAST_FILL_MEMORY_BYTES, min(wanted, 1024 * _MIB, memory_bytes // 8))
+    return min(wanted, 1024 * _MIB, most_fill_memory_bytes(memory_bytes))
+
+
+def most_fill_memory_bytes(memory_bytes: int) -> int:
+    return max(_LEAST_FILL_MEMORY_BYTES, min(4096 * _MIB, memory_bytes // 8))
+
+
+def default_prefetch_requests(memory_bytes: int) -> int:
+    """Their connections, which are outside the fill memory, may take another eighth."""
+    return max(_FEWEST_REQUESTS, min(_MOST_REQUESTS, memory_bytes // 8 // _REQUEST_BYTES))

@@ -69,8 +69,11 @@ def load_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> 
         fields[ServiceSettings]["cache_dir"] = _default_cache_dir(environment)
     chosen, cores = fields[ServiceSettings], machine.cores()
     workers = chosen.setdefault("fill_workers", machine.default_fill_workers(cores))
-    memory_bytes = machine.default_fill_memory_bytes(cores, workers, machine.memory_bytes())
-    chosen.setdefault("fill_memory_bytes", memory_bytes)
+    memory_bytes = machine.memory_bytes()
+    if "fill_memory_bytes" not in chosen:
+        chosen["fill_memory_bytes"] = machine.first_fill_memory_bytes(cores, workers, memory_bytes)
+        chosen["most_fill_memory_bytes"] = machine.most_fill_memory_bytes(memory_bytes)
+    chosen.setdefault("prefetch_requests", machine.default_prefetch_requests(memory_bytes))
     origin = OriginSettings(**fields[OriginSettings])
     service = ServiceSettings(origin=origin, buckets=_buckets(tables, origin, path), **chosen)
     if isinstance(fields[Settings].get("listen"), Path):

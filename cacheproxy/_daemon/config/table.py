@@ -110,7 +110,7 @@ SECTIONS: dict[str, tuple[Setting, ...]] = {
                 "planned is LRU plus what manifests tell; lru is LRU alone"),
         Setting("fill-memory", "fill_memory_bytes", values.POSITIVE_SIZE,
                 "the memory for bytes on their way from the origin",
-                "96MiB to 1GiB, by the machine"),
+                "as needed, from 96MiB to 4GiB"),
         Setting("fill-workers", "fill_workers", values.COUNT_OR_ZERO,
                 "processes that prefetch beside the daemon's own; 0 for none",
                 "by the number of cores"),
@@ -164,7 +164,7 @@ SECTIONS: dict[str, tuple[Setting, ...]] = {
     ),
     "Prefetching": (
         Setting("prefetch-requests", "prefetch_requests", values.COUNT,
-                "the most prefetches in flight for each bucket"),
+                "the most prefetches in flight for each bucket", "384 to 6144, by the memory"),
         Setting("prefetch-bandwidth", "prefetch_bytes_per_s", values.RATE,
                 "the most that prefetches fetch in a second, such as 200MB/s", "no limit"),
         Setting("prefetch-job-bytes", "prefetch_job_bytes", values.POSITIVE_SIZE,

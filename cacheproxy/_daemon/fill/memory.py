@@ -1,15 +1,21 @@
-"""The budget for object bytes in memory. Work that nobody waits for leaves a share to demand."""
+"""The budget for object bytes in memory. Work that nobody waits for leaves a share to demand.
+
+Given room to grow, it follows the rate of bytes times the time for which each is held.
+"""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import inf
 from operator import itemgetter
 from typing import NamedTuple
 
+from cacheproxy._daemon.policy.ramp import Ramp
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
 _BACKGROUND_SHARE = 0.75
+_FEWEST_BYTES_TO_TIME = 8 * BLOCK_BYTES
 # How often a waiter considers giving up.
 _REVIEW_S = 0.1
 # After the system has refused memory, the budget stays smaller for this long.
@@ -25,11 +31,15 @@ class Urgency(NamedTuple):
 
 
 class MemoryBudget:
-    def __init__(self, limit_bytes: int) -> None:
-        self.limit_bytes = limit_bytes
-        self.background_bytes = int(_BACKGROUND_SHARE * limit_bytes)
+    def __init__(self, limit_bytes: int, most_bytes: int | None = None) -> None:
         self.used_bytes = 0
-        self._ceiling_bytes = limit_bytes
+        self._least_bytes = limit_bytes
+        self._most_bytes = most_bytes or limit_bytes
+        self._aside_bytes = 0
+        # Of the background's share.
+        self._ramp = Ramp(_FEWEST_BYTES_TO_TIME, time.monotonic, time.thread_time)
+        self._resize()
+        self._ceiling_bytes = inf
         self._regrowth: asyncio.TimerHandle | None = None
         # In order of arrival: each one's size, and its priority, which changes as readers come.
         self.waiting: dict[asyncio.Future[None], tuple[int, Callable[[], Urgency]]] = {}
@@ -40,6 +50,7 @@ class MemoryBudget:
         if self.used_bytes + size > limit:
             return False
         self.used_bytes += size
+        self._note_use()
         return True
 
     async def take(
@@ -65,6 +76,7 @@ class MemoryBudget:
 
     def give_back(self, size: int) -> None:
         self.used_bytes -= size
+        self._note_use()
         if self.waiting:
             queue = [(urgency(), granted) for granted, (_, urgency) in self.waiting.items()]
             for urgency, granted in sorted(queue, key=itemgetter(0)):
@@ -76,8 +88,14 @@ class MemoryBudget:
 
     def set_aside(self, size: int) -> None:
         """Give a part of the background's share to other processes."""
-        self.limit_bytes -= size
-        self.background_bytes -= size
+        self._aside_bytes += size
+        self._resize()
+
+    def widen_to(self, background_bytes: int) -> None:
+        """For fetches that are known to be of use, as far as the machine has the memory."""
+        if background_bytes > self.background_bytes:
+            self._ramp.widen_to(background_bytes + self._aside_bytes)
+            self._resize()
 
     def shrink(self) -> None:
         """The system has refused memory that the budget allowed."""
@@ -95,8 +113,20 @@ class MemoryBudget:
         finally:
             del self._takers[taker]
 
+    def _note_use(self) -> None:
+        width = self._ramp.width
+        self._ramp.note(self.used_bytes)
+        if self._ramp.width != width:
+            self._resize()
+
+    def _resize(self) -> None:
+        wanted = max(self._least_bytes, int(self._ramp.width / _BACKGROUND_SHARE))
+        whole = min(self._most_bytes, wanted)
+        self.limit_bytes = whole - self._aside_bytes
+        self.background_bytes = int(_BACKGROUND_SHARE * whole) - self._aside_bytes
+
     def _regrow(self) -> None:
-        self._ceiling_bytes = self.limit_bytes
+        self._ceiling_bytes = inf
         self.give_back(0)
 
     def _grant(self, granted: asyncio.Future[None], urgency: Urgency) -> bool:

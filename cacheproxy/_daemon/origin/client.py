@@ -16,8 +16,7 @@ from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.base import Origin
 from cacheproxy._daemon.origin.hedges import Race
 from cacheproxy._daemon.origin.sweep import Sweep
-from cacheproxy._daemon.origin.transport import KEEP_ALIVE_S
-from cacheproxy._daemon.policy.ramp import Ramp
+from cacheproxy._daemon.policy.ramp import FIRST_WIDTH, Ramp
 from cacheproxy._daemon.policy.timing import Concurrency, Hedging, backoff_s
 from cacheproxy._daemon.settings import ServiceSettings
 from cacheproxy._daemon.tasks import Tasks
@@ -34,6 +33,7 @@ Call = Callable[[Origin], Awaitable[T]]
 
 # For a bucket that has never answered, or is known to be down. Others get the whole deadline.
 _MOST_FAILURES = 8
+_FEWEST_TO_TIME = 8
 _CLOSE = methodcaller("close")
 
 
@@ -65,13 +65,17 @@ class OriginClient:
 
     def __post_init__(self) -> None:
         self.sweep = Sweep()
-        self.ramp = Ramp(KEEP_ALIVE_S)
+        # Of prefetches. The scheduler tells it of them.
+        self.ramp = Ramp(_FEWEST_TO_TIME, time.monotonic, time.thread_time)
         # By operation: get, stat, list.
         self.hedging: defaultdict[str, Hedging] = defaultdict(Hedging)
         # Its latest request failed in all its attempts.
         self.is_down = False
         # When the latest request began that succeeded, on the monotonic clock.
         self.served_at = 0.0
+
+    def prefetch_width(self) -> int:
+        return min(self.concurrency.limit, self._ramped_width())
 
     async def stat(self, url: AllowedUrl) -> ObjectInfo:
         return await self.ask(url, "stat", lambda origin: origin.stat(url))
@@ -139,9 +143,12 @@ class OriginClient:
 
     def note_load(self, *, throttled: bool) -> None:
         limit = self.concurrency.limit
-        self.concurrency.note_answer(throttled=throttled)
+        self.concurrency.note_answer(self._ramped_width(), throttled=throttled)
         if self.concurrency.limit != limit:
             self._on_new_limit()
+
+    def _ramped_width(self) -> int:
+        return max(FIRST_WIDTH, int(self.ramp.width))
 
     async def _attempt(self, url: AllowedUrl, op: str, call: Call[T]) -> T:
         counters = self.counters

@@ -21,14 +21,14 @@ from cacheproxy._protocol.access import DEFAULT_ENDPOINTS, origin_name
 from cacheproxy._protocol.errors import UnsupportedError
 from cacheproxy._protocol.urls import ObjectUrl, bucket_of
 
-_MOST_REQUESTS = 2048
+_MOST_REQUESTS = 8192
 _MOST_BUCKETS = 4096
 
 
 class Origins:
     def __init__(self, settings: ServiceSettings, counters: Counters, tasks: Tasks) -> None:
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        most = _MOST_REQUESTS if descriptors < 0 else min(_MOST_REQUESTS, descriptors // 4)
+        most = _MOST_REQUESTS if descriptors < 0 else min(_MOST_REQUESTS, descriptors // 3)
         self.settings = settings
         self._own = settings.origins()
         self._by_name = {name: open_origin(it, name[:2]) for name, it in self._own.items()}

@@ -10,6 +10,9 @@ _HEDGES_ON_CREDIT = 2.0
 
 _THROTTLED_SHARE_TO_SLOW = 0.1
 _FEWEST_REQUESTS = 4
+# In answers.
+_SHORTEST_WINDOW = 48
+_USUAL_WINDOW = 192
 
 
 def backoff_s(failures: int, chance: float) -> float:
@@ -59,18 +62,18 @@ class Concurrency:
 
     def __init__(self, most: int) -> None:
         self.limit = self._most = most
-        self.total_answers = 0
         self._answers = 0
         self._throttled = 0
 
-    def note_answer(self, *, throttled: bool) -> None:
-        self.total_answers += 1
+    def note_answer(self, width: int, *, throttled: bool) -> None:
+        """``width`` is what would be in flight but for this limit, and may be far below it."""
         self._answers += 1
         self._throttled += throttled
-        if self._answers < max(48, self.limit // 2):
+        window = min(self.limit // 2, max(_USUAL_WINDOW, width // 2))
+        if self._answers < max(_SHORTEST_WINDOW, window):
             return
         if self._throttled > _THROTTLED_SHARE_TO_SLOW * self._answers:
-            self.limit = max(min(_FEWEST_REQUESTS, self._most), int(self.limit * 0.7))
+            self.limit = max(min(_FEWEST_REQUESTS, self._most), int(min(self.limit, width) * 0.7))
         else:
             self.limit = min(self._most, self.limit + max(1, self.limit // 16))
         self._answers = self._throttled = 0

@@ -138,6 +138,11 @@ def bucket_share(budget: int, held_by_others: int) -> int:
     return left - left // 8
 
 
+def budget_for(reserved_bytes: int) -> int:
+    """The memory in which so much may be in flight, also if it is all one bucket's, in workers."""
+    return reserved_bytes * 3 // 2
+
+
 def next_epoch_bytes(plan: Plan, room_bytes: int) -> int:
     """An estimate of what another epoch like ``plan`` will fetch."""
     epoch_bytes = plan.cursor.total * plan.job.mean_bytes if plan.job.sized else 0

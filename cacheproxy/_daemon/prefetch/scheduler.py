@@ -20,7 +20,6 @@ from cacheproxy._daemon.prefetch.manifest import Lease, Manifest, Prefetch
 from cacheproxy._daemon.prefetch.runner import Runner
 from cacheproxy._daemon.status import Failure
 from cacheproxy._daemon.tasks import Tasks
-from cacheproxy._protocol.access import origin_name
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import CacheProxyError
 from cacheproxy._protocol.urls import ObjectUrl, parse_url
@@ -53,8 +52,6 @@ class Scheduler:
     _tasks: Tasks
     _counters: Counters
     _clock: Callable[[], float]
-    # By ``origin_name``.
-    _endpoints: dict[str, str]
 
     def __post_init__(self) -> None:
         # By name. Only ``Jobs`` adds and removes them.
@@ -65,10 +62,10 @@ class Scheduler:
         self._timer: asyncio.TimerHandle | None = None
         self._reads_seen = 0
         self._short_turns = self._steps_left = 0
-        self._lag_s = 0.0
-        # Each job's lead and each bucket's width, as found in this turn.
+        # Each job's lead, as found in this turn.
         self._leads: dict[Lease, int] = {}
-        self._most_in_flight: dict[tuple[str, str], int] = {}
+        # Those that had prefetches in flight at the last look.
+        self._busy_buckets: set[tuple[str, str]] = set()
         self.wake = self._cache.on_loss = self._runner.has_news.set
 
     def wake_soon(self, delay_s: float = _READS_GATHER_S) -> None:
@@ -79,13 +76,13 @@ class Scheduler:
         while True:
             await self._runner.has_news.wait()
             self._runner.has_news.clear()
+            self._note_in_flight()
             if self._turn():
                 self.wake()
+            self._note_in_flight()
             self.turned.set()
             self.turned.clear()
-            yielded_at = time.monotonic()
             await asyncio.sleep(0)
-            self._lag_s = time.monotonic() - yielded_at
 
     def index(self, manifest: Manifest) -> bool:
         """Make some more entries findable, and rank what is cached by them. False if none."""
@@ -106,7 +103,6 @@ class Scheduler:
         manifests = [m for lease in self.leases.values() for m in lease.plans]
         for manifest in manifests:
             manifest.retry_failures(lambda url: self._origins.client(url).served_at)
-        self._most_in_flight.clear()
         is_indexing = any(map(self.index, manifests))
         is_tidying = self._cache.eviction.tidy(self._clock(), _STEPS_A_TURN)
         leases = [lease for lease in self.leases.values() if lease.plans]
@@ -284,30 +280,30 @@ class Scheduler:
 
     def _is_over_its_share(self, url: ObjectUrl, more_bytes: int) -> bool:
         """Of the memory and the room for fetches in flight. A bucket may always have one."""
-        reserved_bytes = self._runner.reserved_bytes
+        reserved_bytes, memory = self._runner.reserved_bytes, self._fetcher.memory
         if not (own_bytes := reserved_bytes[url[:2]]):
             return False
-        budget = min(self._fetcher.memory.background_bytes, self._cache.space.limit_bytes // 2)
+        # Only as far as rounds have shown a use: the first width may be of whole blocks.
+        if self._runner.requests[url[:2]] < self._origins.client(url).ramp.width:
+            memory.widen_to(window.budget_for(reserved_bytes.total() + more_bytes))
+        budget = min(memory.background_bytes, self._cache.space.limit_bytes // 2)
         share = window.bucket_share(budget, reserved_bytes.total() - own_bytes)
         # A request that is not answered has filled no memory, so an equal part is safe to take.
         return own_bytes + more_bytes > max(share, budget // max(2, len(reserved_bytes)))
 
     def _spare_requests(self, url: ObjectUrl) -> int:
         own = self._runner.requests[url[:2]]
-        if (most := self._most_in_flight.get(url[:2])) is None:
-            most = self._most_in_flight[url[:2]] = self._width(url, own)
+        width = self._origins.client(url).prefetch_width()
+        most = min(width, window.most_in_flight(self._cache.space.limit_bytes))
         others = self._runner.requests.total() - own
         return min(most, window.bucket_share(self._origins.most_prefetches, others)) - own
 
-    def _width(self, url: ObjectUrl, in_flight: int) -> int:
-        bucket = self._origins.client(url)
-        answers = bucket.concurrency.total_answers
-        limit = min(bucket.concurrency.limit, window.most_in_flight(self._cache.space.limit_bytes))
-        if not self._endpoints[origin_name(self._endpoints, str(url))].startswith("https:"):
-            return limit
-        now, lag_s = time.monotonic(), self._lag_s
-        width = bucket.ramp.width(in_flight=in_flight, answers=answers, now=now, lag_s=lag_s)
-        return min(limit, width)
+    def _note_in_flight(self) -> None:
+        """Before a turn it shows what has ended, and after one what was started."""
+        requests = self._runner.requests
+        for bucket in self._busy_buckets.union(requests):
+            self._origins.client(ObjectUrl(*bucket, "")).ramp.note(requests[bucket])
+        self._busy_buckets = set(requests)
 
     def _entries(self, manifest: Manifest, position: int, most: int) -> list[Entry]:
         entries = manifest.pages.get(position, most)

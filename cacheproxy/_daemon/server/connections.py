@@ -14,7 +14,7 @@ from cacheproxy._protocol.errors import DaemonUnavailableError
 # A socket, its duplicate for sendfile, a block file and a connection to the origin.
 _DESCRIPTORS_PER_CONNECTION = 4
 # For prefetches, batches that read ahead, and the catalogue.
-_RESERVED_DESCRIPTORS = 4096
+_RESERVED_DESCRIPTORS = 8192
 _MAX_CONNECTIONS = 16_384
 # A shorter wait is a client at work.
 _PATIENCE_S = 0.25

@@ -23,7 +23,7 @@ def test_the_hedge_delay_follows_the_origin():
 def limit_under(throttled_share, concurrency):
     chance = random.Random(0)
     for _ in range(20_000):
-        concurrency.note_answer(throttled=chance.random() < throttled_share)
+        concurrency.note_answer(384, throttled=chance.random() < throttled_share)
     return concurrency.limit
 
 
@@ -32,6 +32,13 @@ def test_scattered_throttling_leaves_the_limit_alone_and_real_throttling_lowers_
     assert limit_under(0.02, concurrency) == 384
     assert limit_under(0.5, concurrency) == 4
     assert limit_under(0, concurrency) == 384
+
+
+def test_throttling_cuts_what_is_in_flight_however_high_the_cap():
+    concurrency = Concurrency(6144)
+    for _ in range(200):
+        concurrency.note_answer(100, throttled=True)
+    assert concurrency.limit == 70
 
 
 def test_backoff_grows_to_a_bound_with_jitter():

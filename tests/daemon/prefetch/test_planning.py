@@ -1,17 +1,14 @@
 """Manifests, read-ahead and bulk rechecks, through the real daemon."""
 
 import random
-import ssl
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from benchmarks.harness.certificate import write_loopback_pem
 from cacheproxy import Client
 from cacheproxy._daemon.policy.ramp import FIRST_WIDTH
 from cacheproxy._daemon.store.pages import Pages
-from cacheproxy._demo.bucket import SimulatedBucket, Synthetic
-from cacheproxy._demo.processes import daemon_process
+from cacheproxy._demo.bucket import Synthetic
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from tests.support.daemons import eventually
 
@@ -140,16 +137,9 @@ def test_shards_pass_through_a_smaller_cache_about_once(bucket, start_daemon, bl
     assert bucket.count("get") <= 48 + 2 * len(urls) + daemon.status()["origins"]["s3"]["hedges"]
 
 
-def test_over_tls_a_job_does_not_open_all_its_connections_at_once(tmp_path):
-    pem = write_loopback_pem(tmp_path / "bucket.pem")
-    tls, trust = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), {"SSL_CERT_FILE": str(pem)}
-    tls.load_cert_chain(pem)
-    with (
-        SimulatedBucket(tls=tls) as bucket,
-        daemon_process(tmp_path / "cache", bucket.endpoint, env=trust) as daemon,
-        Client(daemon.url) as client,
-    ):
-        first, *rest = put(bucket, 300)
+def test_a_job_does_not_open_all_its_connections_at_once(bucket, daemon):
+    first, *rest = put(bucket, 300)
+    with Client(daemon.url) as client:
         # Until a job knows a size, it fetches few objects at once anyway.
         job = client.prefetch([first])
         job.wait()

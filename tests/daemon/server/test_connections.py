@@ -39,7 +39,7 @@ def rest_of(client):
         return stream.read()
 
 
-@pytest.mark.parametrize(("descriptors", "limit"), [(1024, 128), (20_000, 3976), (2**20, 16_384)])
+@pytest.mark.parametrize(("descriptors", "limit"), [(1024, 128), (20_000, 2952), (2**20, 16_384)])
 def test_the_budget_follows_the_descriptor_limit(descriptors, limit):
     assert connections.connection_limit(descriptors) == limit
 
