@@ -31,11 +31,15 @@ def config(tmp_path):
     return write
 
 
-def test_the_defaults_are_loopback_and_the_users_cache_folder():
+def test_the_defaults_are_loopback_and_the_users_cache_folder(monkeypatch):
+    monkeypatch.setattr("cacheproxy._daemon.config.machine.cores", lambda: 2)
+    monkeypatch.setattr("cacheproxy._daemon.config.machine.memory_bytes", lambda: 8 * 2**30)
     settings = settings_from(environment={"XDG_CACHE_HOME": "/caches"})
     listeners = [settings.listen, settings.s3_listen, settings.gcs_listen]
     assert list(map(str, listeners)) == [f"127.0.0.1:{port}" for port in (8470, 8471, 8472)]
-    assert settings.service == ServiceSettings(cache_dir=Path("/caches/cacheproxy"))
+    assert settings.service == ServiceSettings(
+        cache_dir=Path("/caches/cacheproxy"), most_fill_memory_bytes=2**30
+    )
 
 
 def test_flags_win_then_variables_then_the_file(config):
@@ -204,7 +208,7 @@ def test_every_field_has_a_setting():
     owners = (Settings, ServiceSettings, OriginSettings)
     fields = {field.name for owner in owners for field in msgspec.structs.fields(owner)}
     derived = {"service", "origin", "cache_share", "own_ports", "buckets", "table"}
-    derived |= {"location", "locations"}
+    derived |= {"location", "locations", "most_fill_memory_bytes"}
     assert fields - derived == {setting.field for setting in SETTINGS.values()}
 
 
