@@ -8,6 +8,16 @@ from math import inf, nextafter
 _STEADY = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
+def busy_s() -> float:
+    """How long this thread has run, or waited for a core if the system tells that."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            waited_s = int(file.read().split()[1]) / 1e9
+    except (OSError, ValueError, IndexError):
+        waited_s = 0.0
+    return time.thread_time() + waited_s
+
+
 class Clock:
     """Seconds since 1970. It ignores steps of the wall clock, and no two readings are equal."""
 

@@ -11,6 +11,7 @@ from math import inf
 from operator import itemgetter
 from typing import NamedTuple
 
+from cacheproxy._daemon.clock import busy_s
 from cacheproxy._daemon.policy.ramp import Ramp
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
@@ -37,13 +38,17 @@ class MemoryBudget:
         self._most_bytes = most_bytes or limit_bytes
         self._aside_bytes = 0
         # Of the background's share.
-        self._ramp = Ramp(_FEWEST_BYTES_TO_TIME, time.monotonic, time.thread_time)
+        self._ramp = Ramp(_FEWEST_BYTES_TO_TIME, time.monotonic, busy_s)
         self._resize()
         self._ceiling_bytes = inf
         self._regrowth: asyncio.TimerHandle | None = None
         # In order of arrival: each one's size, and its priority, which changes as readers come.
         self.waiting: dict[asyncio.Future[None], tuple[int, Callable[[], Urgency]]] = {}
         self._takers: dict[Callable[[], bool], None] = {}
+
+    @property
+    def least_background_bytes(self) -> int:
+        return int(_BACKGROUND_SHARE * self._least_bytes) - self._aside_bytes
 
     def try_take(self, size: int, *, background: bool = False) -> bool:
         limit = min(self.background_bytes if background else self.limit_bytes, self._ceiling_bytes)

@@ -11,6 +11,7 @@ from operator import methodcaller
 from typing import TypeVar
 
 from cacheproxy._daemon.access import AllowedUrl
+from cacheproxy._daemon.clock import busy_s
 from cacheproxy._daemon.counters import OriginCounters
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.base import Origin
@@ -66,7 +67,7 @@ class OriginClient:
     def __post_init__(self) -> None:
         self.sweep = Sweep()
         # Of prefetches. The scheduler tells it of them.
-        self.ramp = Ramp(_FEWEST_TO_TIME, time.monotonic, time.thread_time)
+        self.ramp = Ramp(_FEWEST_TO_TIME, time.monotonic, busy_s)
         # By operation: get, stat, list.
         self.hedging: defaultdict[str, Hedging] = defaultdict(Hedging)
         # Its latest request failed in all its attempts.

@@ -283,10 +283,12 @@ class Scheduler:
         reserved_bytes, memory = self._runner.reserved_bytes, self._fetcher.memory
         if not (own_bytes := reserved_bytes[url[:2]]):
             return False
-        # Only as far as rounds have shown a use: the first width may be of whole blocks.
+        memory_bytes = memory.least_background_bytes
+        # More only as far as rounds have shown a use: the first width may be of whole blocks.
         if self._runner.requests[url[:2]] < self._origins.client(url).ramp.width:
             memory.widen_to(window.budget_for(reserved_bytes.total() + more_bytes))
-        budget = min(memory.background_bytes, self._cache.space.limit_bytes // 2)
+            memory_bytes = memory.background_bytes
+        budget = min(memory_bytes, self._cache.space.limit_bytes // 2)
         share = window.bucket_share(budget, reserved_bytes.total() - own_bytes)
         # A request that is not answered has filled no memory, so an equal part is safe to take.
         return own_bytes + more_bytes > max(share, budget // max(2, len(reserved_bytes)))

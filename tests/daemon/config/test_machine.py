@@ -53,8 +53,9 @@ def test_the_memory_grows_to_the_machines_means_but_not_past_a_flag(
 
 def test_the_memory_follows_what_readers_keep_in_flight_and_shrinks_after_them(monkeypatch):
     now = 0.0
-    clocks = SimpleNamespace(monotonic=lambda: now, thread_time=lambda: 0.0)
-    monkeypatch.setattr("cacheproxy._daemon.fill.memory.time", clocks)
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr("cacheproxy._daemon.fill.memory.time", clock)
+    monkeypatch.setattr("cacheproxy._daemon.fill.memory.busy_s", lambda: 0.0)
     memory = MemoryBudget(96 * MIB, GIB)
     for _ in range(6):
         while memory.try_take(BLOCK_BYTES, background=True):

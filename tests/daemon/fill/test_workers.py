@@ -304,11 +304,11 @@ def test_workers_leave_the_smallest_budget_room_for_a_block(start_daemon, bucket
 
 
 def test_unanswered_orders_leave_memory_to_other_prefetches(start_daemon, bucket):
-    daemon = with_a_worker(start_daemon, bucket, "--fill-memory=32MiB", size=200_000)
+    daemon = with_a_worker(start_daemon, bucket, "--fill-memory=32MiB", size=300_000)
     memory = daemon.service.memory
     with daemon.job, bucket.hold(op="get") as gate:
-        daemon.job.extend(put(bucket, "silent", [200_000] * 100))
-        gate.wait(80)
+        daemon.job.extend(put(bucket, "silent", [300_000] * 100))
+        gate.wait(54)
         assert 0 < memory.used_bytes <= memory.background_bytes * 2 // 3
         assert memory.limit_bytes - memory.background_bytes == 8 * 2**20
 
