@@ -1,7 +1,8 @@
 """Cached objects and their blocks, as the index hands them out.
 
 An object is cut at each multiple of ``BLOCK_BYTES``. A block is the whole stretch between two
-cuts, or else an extent: the part of one that some ranges of a manifest need.
+cuts, or else an extent: the part of one that some ranges of a manifest need. Each is a file,
+until an object is joined: its blocks are then stretches of one file, at their own offsets.
 """
 
 from collections.abc import Collection
@@ -53,6 +54,11 @@ class StoredFile(Struct, frozen=True, gc=False):
     length: int
     crc32: int = 0
 
+    @property
+    def offset(self) -> int:
+        """Where in the file its bytes begin."""
+        return 0
+
 
 class Block(StoredFile, frozen=True, gc=False):
     """A file that is in the index, or was: ``CacheIndex.holds`` tells."""
@@ -61,6 +67,11 @@ class Block(StoredFile, frozen=True, gc=False):
     slot: int = 0
     start: int = 0
     is_extent: bool = False
+    is_joined: bool = False
+
+    @property
+    def offset(self) -> int:
+        return self.start if self.is_joined else 0
 
     @property
     def index(self) -> int:
@@ -105,6 +116,12 @@ class CachedObject:
     @property
     def is_whole(self) -> bool:
         return len(self._whole) == block_count(self.size)
+
+    @property
+    def is_joined(self) -> bool:
+        """Blocks are joined in order, and leave together."""
+        last = self._whole.get(block_count(self.size) - 1)
+        return last is not None and last.is_joined
 
     def block(self, index: int) -> Block | None:
         """Only a whole one."""

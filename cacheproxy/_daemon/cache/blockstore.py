@@ -39,8 +39,8 @@ class BlockStore:
         self._clock = clock
         self._table = cache.table
         self._first_period_at = clock()
-        # By file: what a part of a large block is checked against, once one has been read.
-        self._running_crcs: LRUCache[int, Sequence[int]] = LRUCache(_MOST_BLOCKS_READ_IN_PARTS)
+        # What a part of a large block is checked against, once one has been read.
+        self._running_crcs: LRUCache[Block, Sequence[int]] = LRUCache(_MOST_BLOCKS_READ_IN_PARTS)
         self._has_warned = False
 
     def mark_unverified(self, block: Block) -> None:
@@ -63,7 +63,7 @@ class BlockStore:
 
     async def read_part(self, block: Block, fd: int, offset: int, count: int) -> bytearray:
         """At most ``SMALL_BYTES`` of an open file, checksummed."""
-        crcs = self._running_crcs.get(block.file_id) or await self.verify(block, fd, for_parts=True)
+        crcs = self._running_crcs.get(block) or await self.verify(block, fd, for_parts=True)
         # Missing pages must be noticed now: the kernel reads ahead of what is checksummed here.
         self.is_verified_through(block, fd)
         if count > SMALL_BYTES:
@@ -75,7 +75,7 @@ class BlockStore:
         if self.is_verified_through(block, fd) and self._table.verified[block.slot] < _GRANTED:
             return True
         # From the disk, a range should not cost its whole block each time.
-        if block.file_id in self._running_crcs and not self._files.is_in_memory(fd, block.length):
+        if block in self._running_crcs and not self._files.is_in_memory(fd, block):
             return False
         await self.verify(block, fd, for_parts=count < block.length)
         return self.is_verified_through(block, fd)
@@ -102,7 +102,7 @@ class BlockStore:
         return False
 
     def is_resident(self, block: Block) -> bool:
-        if not (is_resident := self._files.is_resident(block.file_id, block.length)):
+        if not (is_resident := self._files.is_resident(block)):
             self.mark_unverified(block)
         return is_resident
 
@@ -112,9 +112,9 @@ class BlockStore:
         began_at = self._clock()
         crcs = await self._volume.on_a_thread(partial(self._files.verify, block, for_parts))
         if crcs:
-            self._running_crcs[block.file_id] = crcs
+            self._running_crcs[block] = crcs
         self._mark_verified(block, began_at)
-        if not self._has_warned and not self._files.is_in_memory(fd, block.length):
+        if not self._has_warned and not self._files.is_in_memory(fd, block):
             self._has_warned = True
             log.warning(
                 "a block that was just read does not show in the page cache. While that lasts "

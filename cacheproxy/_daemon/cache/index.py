@@ -211,6 +211,16 @@ class CacheIndex:
             self._delete(extent, cached, is_loss=False)
         return block
 
+    def move_to_joined(self, cached: CachedObject, block: Block, file_id: int) -> Block:
+        """Its bytes have been copied to their place in that file. It keeps its slot and rank."""
+        self.persistence.note_removal(block)
+        self.volume.delete(block)
+        self.space.take(block.url, block.length)
+        cached.add(stretch := self.table.move_to_joined(block, file_id))
+        if cached.is_joined:
+            self._save(cached)
+        return stretch
+
     def restore(self, shard: int, rows: list[Row], places: "array[int]") -> int:
         """Take in rows of new names, all with a ``part`` or none. Gives their charge."""
         slots = self.table.load(shard, rows)
@@ -239,7 +249,8 @@ class CacheIndex:
     def drop_block(self, block: Block, *, for_room: bool = False) -> CachedObject | None:
         """Gives its object, unless that is a small one which nobody holds."""
         cached = self._objects.get(block.url) or self._held.get(block.url)
-        self._delete(block, cached, for_room=for_room)
+        for each in self._sharing_file(block):
+            self._delete(each, cached, for_room=for_room)
         if cached is not None and not cached.has_blocks:
             self._take_out(cached.url)
             if cached.size > BLOCK_BYTES:
@@ -310,10 +321,16 @@ class CacheIndex:
         victim = self.eviction.victim(priority, self.space.limit_bytes, self._clock())
         if victim is None:
             return False
-        self._counters.evicted_blocks += 1
-        self._counters.evicted_bytes += victim.length
+        for block in self._sharing_file(victim):
+            self._counters.evicted_blocks += 1
+            self._counters.evicted_bytes += block.length
         self.drop_block(victim, for_room=True)
         return True
+
+    def _sharing_file(self, block: Block) -> list[Block]:
+        if not block.is_joined:
+            return [block]
+        return [it for it in self._objects[block.url].whole_blocks() if it.is_joined]
 
     def _delete(
         self,
@@ -342,13 +359,22 @@ class CacheIndex:
         for block in cached.blocks():
             self.persistence.note_change(block.slot)
 
-    def _row_at(self, slot: int) -> Row:
+    def _row_at(self, slot: int) -> Row | None:
+        """A joined file's row is its first block's, once the file is whole."""
         if (block := self.table.parts.get(slot)) is None:
             return self.table.row(slot)
         cached, url = self._objects[block.url], url_in(block.url)
         known = {} if cached.evidence is None or block.is_extent else cached.evidence.crcs
-        part = Part(cached.size, block.start, dict(known.get(block.index, {})))
-        file = block.file_id, block.length, block.crc32, digest_of(url), len(url)
+        if not block.is_joined:
+            length, crc32 = block.length, block.crc32
+            part = Part(cached.size, block.start, dict(known.get(block.index, {})))
+        elif block.start or not cached.is_joined:
+            return None
+        else:
+            blocks = sorted(cached.whole_blocks(), key=attrgetter("start"))
+            length, crc32 = cached.size, 0
+            part = Part(length, 0, {}, [(it.crc32, dict(known.get(it.index, {}))) for it in blocks])
+        file = block.file_id, length, crc32, digest_of(url), len(url)
         return Row(*file, cached.checked_at, *self.names.pack(block.url, cached.info), part)
 
     def _restore_part(self, slot: int, row: Row) -> None:
@@ -359,7 +385,8 @@ class CacheIndex:
         checks = cached.checked_at, row.checked_at
         cached.checked_at = max(checks) if all(checks) else 0.0
         is_extent = row.length < len(block_span(cached.size, start // BLOCK_BYTES))
-        cached.add(block := self.table.set_part(slot, cached.url, start, is_extent=is_extent))
+        kind = {"is_extent": is_extent, "is_joined": bool(row.part.joined)}
+        cached.add(block := self.table.set_part(slot, cached.url, start, **kind))
         if not is_extent:
             cached.evidence = cached.evidence or Evidence({})
             cached.evidence.crcs[block.index] = row.part.origin_crcs

@@ -38,7 +38,7 @@ class Persistence:
     def __init__(
         self,
         table: Table,
-        row_at: Callable[[int], Row],
+        row_at: Callable[[int], Row | None],
         catalogue: Catalogue,
         note_error: Callable[[BaseException], None],
     ) -> None:
@@ -145,7 +145,7 @@ class Persistence:
         for shard in shards:
             unsaved = self._unsaved.pop(shard)
             slots = table.slots(shard) if unsaved.is_rewritten else unsaved.slots
-            page = Page(list(map(self._row_at, slots)), unsaved.removed)
+            page = Page(list(filter(None, map(self._row_at, slots))), unsaved.removed)
             rows = None if shard in self.unloaded else table.blocks_by_shard[shard]
             changes.append(Change(shard, page, rows, unsaved.is_rewritten))
             if (count := count + len(page)) >= _ROWS_A_TURN:

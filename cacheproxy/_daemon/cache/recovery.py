@@ -21,7 +21,7 @@ from cacheproxy._daemon.policy.freshness import LONG_AGO
 from cacheproxy._daemon.store.catalogue import Recency, Summary
 from cacheproxy._daemon.store.files import SUBFOLDERS
 from cacheproxy._daemon.store.format1 import OldFolder
-from cacheproxy._daemon.store.rows import SHARDS, Row, digest_of, shard_of
+from cacheproxy._daemon.store.rows import SHARDS, Row, blocks_in, digest_of, shard_of
 from cacheproxy._daemon.tasks import Tasks, ends_within
 
 _LOOK_UP_PATIENCE_S = 5.0
@@ -166,7 +166,7 @@ class Recovery:
                 # Its files are about to go as orphans, and its rows must not come back later.
                 self._persistence.rebuild_shard(shard)
                 return
-            rows, places = found
+            rows, places = _by_block(*found)
             # A check in the future means that the wall clock was set back.
             if max(map(attrgetter("checked_at"), rows), default=0) > (now := self._clock()):
                 for row in rows:
@@ -206,6 +206,13 @@ class Recovery:
             if not volume.is_from_this_start(file_id):
                 volume.files.delete(file_id)
         return missing
+
+
+def _by_block(rows: list[Row], places: "array[int]") -> tuple[list[Row], "array[int]"]:
+    if not any(part.joined for part in filter(None, map(attrgetter("part"), rows))):
+        return rows, places
+    pairs = [(it, place) for row, place in zip(rows, places, strict=True) for it in blocks_in(row)]
+    return [row for row, _ in pairs], array("q", [place for _, place in pairs])
 
 
 def _superseded(rows: list[Row], name_in: Callable[[Row], str], overtaken: set[int]) -> set[int]:

@@ -166,6 +166,10 @@ class Table:
         slot = self._allocate(file, digest_of(url_in(file.url)))
         return self.set_part(slot, file.url, start, is_extent=is_extent)
 
+    def move_to_joined(self, block: Block, file_id: int) -> Block:
+        self.file_ids[block.slot], self.verified[block.slot] = file_id, 0
+        return self.set_part(block.slot, block.url, block.start, is_extent=False, is_joined=True)
+
     def describe(self, slot: int, packed: tuple[int, bytes, bytes]) -> None:
         """Replace a small object's record."""
         self._drop_record(slot)
@@ -206,9 +210,11 @@ class Table:
             grow(column, slots.stop)
         return slots
 
-    def set_part(self, slot: int, name: str, start: int, *, is_extent: bool) -> Block:
+    def set_part(
+        self, slot: int, name: str, start: int, *, is_extent: bool, is_joined: bool = False
+    ) -> Block:
         file = self.file_ids[slot], name, self.lengths[slot], self._crcs[slot]
-        self.parts[slot] = Block(*file, slot, start, is_extent)
+        self.parts[slot] = Block(*file, slot, start, is_extent, is_joined)
         self._part_slots[self.shards[slot]].add(slot)
         return self.parts[slot]
 

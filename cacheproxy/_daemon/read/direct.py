@@ -96,7 +96,9 @@ class Direct(Sources):
         share = self.cache.space.limit_bytes // (_RUNS_IN_THE_CACHE * BLOCK_BYTES)
         most = max(1, min(share, _LONGEST_RUN_OF_BLOCKS)) if cached.is_whole else 1
         blocks = map(cached.block, range(index, index + most))
-        run = list(takewhile(lambda block: block and self.store.is_verified(block), blocks))
+        run = list(
+            takewhile(lambda it: it and not it.is_joined and self.store.is_verified(it), blocks)
+        )
         return Grant(run if self._grant(run) else [], job, until)
 
     def is_arriving(self, url: str) -> bool:

@@ -204,7 +204,7 @@ class Read(Progress, AbstractContextManager["Read", None]):
             self._open_file = (block, fd)
             if spans and count > PIECE_BYTES and await store.may_send_file(block, fd, count):
                 is_verified = partial(store.is_verified_through, block, fd)
-                return FileSpan(fd, offset, count, is_verified)
+                return FileSpan(fd, block.offset + offset, count, is_verified)
             part = await store.read_part(block, fd, offset, count)
             self._close_file()
             return part

@@ -27,6 +27,7 @@ CHUNK_BYTES = 64 * 2**10
 
 _FILE_NAME = re.compile(r"[0-9a-f]{16}\.blk")
 _CREATE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
+_APPEND_FLAGS = os.O_WRONLY | os.O_APPEND | os.O_CLOEXEC
 # What ``zlib.crc32`` gives a client, in a third of the time.
 _crc32 = anycrc.Model("CRC32-ISO-HDLC").calc
 
@@ -44,10 +45,17 @@ class BlockFiles:
 
     def write(self, file_id: int, url: str, body: bytes | bytearray) -> StoredFile:
         """Leaves no file behind if it fails."""
-        path, file = self._path(file_id), StoredFile(file_id, url, len(body), _crc32(body))
+        self.append(file_id, 0, body)
+        return StoredFile(file_id, url, len(body), _crc32(body))
+
+    def append(self, file_id: int, offset: int, body: bytes | bytearray) -> None:
+        """At offset 0 the file is made. Only one that is being joined gets more."""
+        path = self._path(file_id)
         try:
-            fd = os.open(path, _CREATE_FLAGS, self._file_mode)
+            fd = os.open(path, _APPEND_FLAGS if offset else _CREATE_FLAGS, self._file_mode)
         except FileNotFoundError:
+            if offset:
+                raise
             for folder in (self._root, os.path.dirname(path)):
                 os.makedirs(folder, self._folder_mode, exist_ok=True)
             fd = os.open(path, _CREATE_FLAGS, self._file_mode)
@@ -61,7 +69,6 @@ class BlockFiles:
         except OSError:
             self.delete(file_id)
             raise
-        return file
 
     def seal(self, fd: int, file_id: int) -> None:
         """If this fails, the file never counts as verified, and each read is checksummed."""
@@ -85,7 +92,7 @@ class BlockFiles:
     def read_whole(self, file: StoredFile, *, wait: bool) -> bytearray:
         """The block, checked against its checksum."""
         body = bytearray(file.length)
-        self._read(file.file_id, body, 0, wait)
+        self._read(file.file_id, body, file.offset, wait)
         if _crc32(body) != file.crc32:
             raise DamagedBlockError
         return body
@@ -93,7 +100,7 @@ class BlockFiles:
     def read_small(self, file: StoredFile) -> memoryview:
         """The same if it is in memory, for the event loop's thread alone."""
         body = self._scratch.lend(file.length)
-        self._read(file.file_id, body, 0, wait=False)
+        self._read(file.file_id, body, file.offset, wait=False)
         if _crc32(body) != file.crc32:
             raise DamagedBlockError
         return body
@@ -111,7 +118,9 @@ class BlockFiles:
         fd = self.open(file.file_id, wait=True)
         try:
             # A copy of the folder has other times. First, so that a write from now on shows.
-            if os.fstat(fd).st_mtime_ns != seal_ns(file.file_id):
+            found = os.fstat(fd)
+            # One block cannot vouch for the others of a joined file.
+            if found.st_mtime_ns != seal_ns(file.file_id) and found.st_size == file.length:
                 self.seal(fd, file.file_id)
         finally:
             os.close(fd)
@@ -121,20 +130,20 @@ class BlockFiles:
             running_crcs.append(_crc32(body[start : start + CHUNK_BYTES], running_crcs[-1]))
         return running_crcs if for_parts else ()
 
-    def is_resident(self, file_id: int, length: int) -> bool:
-        """Whether the whole file is in the page cache."""
+    def is_resident(self, file: StoredFile) -> bool:
+        """Whether the whole block is in the page cache."""
         try:
-            fd = self.open(file_id, wait=False)
+            fd = self.open(file.file_id, wait=False)
         except OSError:
             return False
         try:
-            return self.is_in_memory(fd, length)
+            return self.is_in_memory(fd, file)
         finally:
             os.close(fd)
 
-    def is_in_memory(self, fd: int, length: int) -> bool:
+    def is_in_memory(self, fd: int, file: StoredFile) -> bool:
         """The same for an open file."""
-        return not length or is_resident(fd, 0, length)
+        return not file.length or is_resident(fd, file.offset, file.length)
 
     def is_unchanged_in_memory(self, fd: int, file: StoredFile) -> bool:
         """Whether an open file is all in the page cache, and still has its seal."""
@@ -142,7 +151,7 @@ class BlockFiles:
             is_sealed = os.fstat(fd).st_mtime_ns == seal_ns(file.file_id)
         except OSError:
             return False
-        return is_sealed and self.is_in_memory(fd, file.length)
+        return is_sealed and self.is_in_memory(fd, file)
 
     def bring_in(self, file_ids: Sequence[int]) -> None:
         """Have the disk read these files together, without waiting for it. Only ever a hint."""
@@ -161,7 +170,7 @@ class BlockFiles:
         first, stop = offset // CHUNK_BYTES, -(-(offset + count) // CHUNK_BYTES)
         start = first * CHUNK_BYTES
         chunks = bytearray(min(stop * CHUNK_BYTES, file.length) - start)
-        self._read(file.file_id, chunks, start, wait)
+        self._read(file.file_id, chunks, file.offset + start, wait)
         if _crc32(chunks, running_crcs[first]) != running_crcs[stop]:
             raise DamagedBlockError
         del chunks[offset - start + count :], chunks[: offset - start]

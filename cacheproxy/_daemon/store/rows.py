@@ -4,11 +4,14 @@ They are stored by position, so fields can only be appended.
 """
 
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, count
 from operator import attrgetter
 from zlib import crc32
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
 SHARDS = 256
 # Ends the name in a record. UTF-8 never has this byte.
@@ -30,6 +33,8 @@ class Part(Struct, array_like=True, gc=False):
     start: int
     # By the origin's algorithms, so that the whole can be checked with no block read again.
     origin_crcs: dict[str, int]
+    # For a file that is all of a large object: each block's ``crc32`` and ``origin_crcs``.
+    joined: list[tuple[int, dict[str, int]]] = []
 
 
 class Row(Struct, array_like=True, gc=False):
@@ -58,6 +63,21 @@ class Page(Struct, array_like=True):
 
 
 file_id_of = attrgetter("file_id")
+
+
+def blocks_in(row: Row) -> list[Row]:
+    """A joined file's row, as one for each of its blocks."""
+    if (part := row.part) is None or not part.joined:
+        return [row]
+    return [
+        replace(
+            row,
+            length=min(BLOCK_BYTES, part.size - start),
+            crc32=crc,
+            part=Part(part.size, start, origin_crcs, part.joined),
+        )
+        for start, (crc, origin_crcs) in zip(count(0, BLOCK_BYTES), part.joined)
+    ]
 
 
 def merged(pages: Iterable[Page]) -> Page:

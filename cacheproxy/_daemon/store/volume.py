@@ -18,6 +18,7 @@ from cacheproxy._daemon.blocks import StoredFile
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.store.files import BlockFiles
 from cacheproxy._daemon.store.space import Space
+from cacheproxy._daemon.tasks import ends_within
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class Volume:
         self._resting_until = 0.0
         self._is_failing = False
         self.open_counts: Counter[int] = Counter()
-        self._deleted_while_open: dict[int, StoredFile] = {}
+        self._deleted_while_open: dict[int, list[StoredFile]] = {}
         # Microseconds, so that no start repeats the ids of an earlier one.
         self._sequence = self._first_sequence = time.time_ns() // 1000
 
@@ -121,11 +122,16 @@ class Volume:
 
     def delete(self, file: StoredFile) -> None:
         if file.file_id in self.open_counts:
-            self._deleted_while_open[file.file_id] = file
+            self._deleted_while_open.setdefault(file.file_id, []).append(file)
         else:
             self.space.give_back(file.url, file.length)
         self._deletions.append(file)
         self._has_work.set()
+
+    def discard(self, file_id: int) -> None:
+        """Delete a file that took no room, if it is there."""
+        self.space.take("", 0)
+        self.delete(StoredFile(file_id, "", 0))
 
     async def retry_deletions(self) -> None:
         """A failure here is no news, or one stuck file would keep the disk resting for ever."""
@@ -144,6 +150,10 @@ class Volume:
         self._settled = self._settled or asyncio.Event()
         self._has_work.set()
         await self._settled.wait()
+
+    async def settles(self) -> bool:
+        """The same, or False if the disk hangs."""
+        return await ends_within(_READ_PATIENCE_S, self.settle())
 
     async def read(self, file: StoredFile) -> bytearray:
         """The whole block, verified."""
@@ -197,15 +207,21 @@ class Volume:
         return fd
 
     def close(self, file_id: int, fd: int) -> None:
+        if self.let_go(file_id):
+            # The last close of a deleted file frees its extents, which can wait for the disk.
+            self._readers.submit(os.close, fd)
+        else:
+            os.close(fd)
+
+    def let_go(self, file_id: int) -> bool:
+        """Of one of ``open_counts``. True if that was the last use of a deleted file."""
         self.open_counts[file_id] -= 1
-        if not self.open_counts[file_id]:
-            del self.open_counts[file_id]
-            if (file := self._deleted_while_open.pop(file_id, None)) is not None:
-                self.space.give_back(file.url, file.length)
-                # The last close of a deleted file frees its extents, which can wait for the disk.
-                self._readers.submit(os.close, fd)
-                return
-        os.close(fd)
+        if self.open_counts[file_id]:
+            return False
+        del self.open_counts[file_id]
+        for file in (deleted := self._deleted_while_open.pop(file_id, [])):
+            self.space.give_back(file.url, file.length)
+        return bool(deleted)
 
     def note_error(self, error: BaseException) -> None:
         self._counters.disk_errors += 1

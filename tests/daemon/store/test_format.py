@@ -8,6 +8,7 @@ import diskcache
 import pytest
 from msgspec import msgpack
 
+from cacheproxy._daemon.cache.joining import join
 from cacheproxy._demo.bucket import Synthetic
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import StartupError
@@ -65,6 +66,26 @@ def test_an_extent_is_written_in_format_2(bucket, daemon):
     body = path_of(daemon.cache_dir, row[0]).read_bytes()
     assert body == content.read()[start : start + 9]
     assert (row[:5], row[9][:3]) == (row_of(bucket, row[0], 0, body)[:5], [content.size, start, {}])
+
+
+def test_a_joined_object_is_one_file_and_one_row_in_format_2(bucket, daemon):
+    async def no_fetch(index):
+        pass
+
+    body, cache = Synthetic(BLOCK_BYTES + 9, 1).read(), daemon.service.cache
+    bucket.put("a/k", body, checksum=None)
+    outcome(daemon, post(daemon, [URL]))
+    assert daemon.call(lambda: join(cache, cache.get(URL), no_fetch))
+    daemon.stop()
+    with diskcache.Cache(daemon.cache_dir / "catalogue-v2") as catalogue:
+        pages = [msgpack.decode(catalogue[key][4:]) for key in catalogue if key.startswith(b"page")]
+    removed = {file_id for page in pages for file_id in page[1]}
+    (row,) = [row for page in pages for row in page[0] if row[0] not in removed]
+    assert path_of(daemon.cache_dir, row[0]).read_bytes() == body
+    assert (row[1:3], row[9][:3]) == ([len(body), 0], [len(body), 0, {}])
+    # For each block, its CRC-32 and the origin's CRCs.
+    crcs = [zlib.crc32(body[:BLOCK_BYTES]), zlib.crc32(body[BLOCK_BYTES:])]
+    assert [crc for crc, _ in row[9][3]] == crcs
 
 
 def test_a_later_format_is_refused_and_left_alone(start_daemon, tmp_path):

@@ -1,0 +1,78 @@
+"""Makes one file of a large object's blocks, so that it can be linked and mapped.
+
+Each block's own file goes as soon as it is copied, so the disk has the object once. The joined
+file gets its row when it is whole. One that a crash cut short is an orphan.
+"""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from cacheproxy._daemon.blocks import Block, CachedObject, block_count
+from cacheproxy._daemon.cache.index import CacheIndex
+from cacheproxy._daemon.policy.eviction import Priority
+from cacheproxy._daemon.store.files import DamagedBlockError
+
+# Has the object's missing blocks cached, from the given one on, as far as that can be done.
+Fetch = Callable[[int], Awaitable[None]]
+
+_TRIES_A_BLOCK = 3
+
+
+async def join(cache: CacheIndex, cached: CachedObject, fetch: Fetch) -> bool:
+    """Once at a time for an object. False if it was replaced, has no room, or the disk fails."""
+    file_id, first = cache.volume.new_id(), None
+    try:
+        for index in range(block_count(cached.size)):
+            if (found := await _verified(cache, cached, index, fetch)) is None:
+                break
+            block, body = found
+            if not await _append(cache, file_id, block, body):
+                break
+            cache.space.give_back(block.url, block.length)
+            if not cache.holds(block) or (first and not cache.holds(first)):
+                break
+            stretch = cache.move_to_joined(cached, block, file_id)
+            first = first or stretch
+    finally:
+        if first is None:
+            cache.volume.discard(file_id)
+        elif not cached.is_joined and cache.holds(first):
+            cache.drop_block(first)
+    return cached.is_joined
+
+
+async def _verified(
+    cache: CacheIndex, cached: CachedObject, index: int, fetch: Fetch
+) -> tuple[Block, bytearray] | None:
+    for _ in range(_TRIES_A_BLOCK):
+        if cached.block(index) is None and cache.is_current(cached):
+            await fetch(index)
+        if (block := cached.block(index)) is None:
+            return None
+        try:
+            return block, await cache.volume.read(block)
+        except (OSError, DamagedBlockError) as error:
+            cache.note_unreadable(block, error)
+    return None
+
+
+async def _append(cache: CacheIndex, file_id: int, block: Block, body: bytearray) -> bool:
+    """If it succeeds, the copy's room has been taken."""
+    volume, is_written = cache.volume, False
+    charge = cache.space.charge(block.url, block.length)
+    if not (volume.takes_writes and cache.make_room(charge, Priority())):
+        return False
+    cache.space.take(block.url, block.length)
+    try:
+        # The room may be that of files which have yet to be unlinked.
+        if await volume.settles():
+            await volume.on_a_thread(partial(volume.files.append, file_id, block.start, body))
+            is_written = True
+    except FileNotFoundError:
+        pass  # The object was dropped meanwhile.
+    except OSError as error:
+        volume.note_error(error)
+    finally:
+        if not is_written:
+            cache.space.give_back(block.url, block.length)
+    return is_written
