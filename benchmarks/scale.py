@@ -1,4 +1,4 @@
-"""A manifest of a million keys, and a cache of a million objects."""
+"""A manifest of a million keys, and a cache of as many objects."""
 
 import contextlib
 import http.client
@@ -35,7 +35,8 @@ ROUNDS = 3
 _FIRST_LEAD = 6000
 _HIT_ROUNDS = 10
 _HITS_A_ROUND = 500
-_FLAGS = (f"--cache-size={CACHE_BYTES}", "--ttl=1d")
+_TRIMMED_WITHIN_S = 11
+_FLAGS = (f"--cache-size={CACHE_BYTES}", "--immutable=s3://data/")
 
 
 def manifest(count: int) -> Iterator[Figure]:
@@ -114,15 +115,19 @@ def objects(count: int) -> Iterator[Figure]:
 
 
 def _loaded(rig: Rig, tenth: Prefilled, full: Prefilled, label: str) -> Iterator[Figure]:
-    started = time.perf_counter()
-    with _daemon(rig, tenth.path) as small, _daemon(rig, full.path) as large:
-        daemons = {tenth: small, full: large}
-        for cache, daemon in daemons.items():
+    with contextlib.ExitStack() as stack:
+        daemons = {}
+        for cache in (tenth, full):
+            daemon = daemons[cache] = stack.enter_context(_daemon(rig, cache.path))
+            started = time.perf_counter()
             while (usage := daemon.status()["cache"])["loading"]:
-                time.sleep(0.25)
+                time.sleep(0.05)
             if usage["objects"] != cache.count:
                 raise RuntimeError(f"the daemon found {usage['objects']} of {cache.count} objects")
-        yield Figure(f"{label}: time to load the whole index", time.perf_counter() - started, "s")
+        load_s = (time.perf_counter() - started) / full.count * 1e6
+        yield Figure(f"{label}: loading the index, for a million", load_s, "s", at_most(2))
+        each = _bytes_for_each_further(daemons)
+        yield Figure(f"{label}: memory for each further object", each, "B", at_most(120))
 
         # No object is read twice, since the first read after a start also verifies its file.
         hits = min(_HIT_ROUNDS * _HITS_A_ROUND, tenth.count)
@@ -135,8 +140,27 @@ def _loaded(rig: Rig, tenth: Prefilled, full: Prefilled, label: str) -> Iterator
         yield Figure(f"{tenth.count:,} cached objects: a hit, median", tenth_s * 1e6, "µs")
         yield Figure(f"{label}: a hit, median", full_s * 1e6, "µs")
         yield Figure(f"{label}: a hit, to that at a tenth", full_s / tenth_s, "x", at_most(1.2))
-        peak_mb = large.peak_rss_bytes() / 1e6
-        yield Figure(f"{label}: daemon's peak memory", peak_mb, "MB", under(600))
+        with contextlib.ExitStack() as jobs:
+            for cache, daemon in daemons.items():
+                client = jobs.enter_context(Client(daemon.url))
+                order = random.Random(0).sample(range(cache.count), cache.count)
+                job = jobs.enter_context(client.prefetch(map(url_of, order), paced=True))
+                if job.status().total != cache.count:
+                    raise RuntimeError("the daemon did not take the whole manifest")
+            each = _bytes_for_each_further(daemons)
+        yield Figure(f"{label}: the same under a job that names them all", each, "B", at_most(120))
+        yield Figure(f"{label}: daemon's peak memory", daemons[full].peak_rss_bytes() / 1e6, "MB")
+
+
+def _bytes_for_each_further(daemons: dict[Prefilled, DaemonProcess]) -> float:
+    """Once the daemons are idle, and have given back what they freed."""
+    while True:
+        cpu_s = sum(daemon.cpu_s() for daemon in daemons.values())
+        time.sleep(_TRIMMED_WITHIN_S)
+        if sum(daemon.cpu_s() for daemon in daemons.values()) - cpu_s < 0.2 * _TRIMMED_WITHIN_S:
+            break
+    (few, small), (many, large) = daemons.items()
+    return (large.rss_bytes() - small.rss_bytes()) / (many.count - few.count)
 
 
 def _first_read_s(rig: Rig, cache_dir: Path, number: int) -> float:

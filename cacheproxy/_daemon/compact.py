@@ -5,7 +5,6 @@ Whole folders have the same common part, which is kept once.
 
 import re
 from binascii import a2b_base64, b2a_base64
-from contextlib import suppress
 from functools import lru_cache
 from math import ceil
 from typing import Any, NamedTuple
@@ -51,7 +50,7 @@ unpack_common = lru_cache(maxsize=1024)(msgpack.Decoder(Common).decode)
 
 def whole_seconds(modified_at: float) -> int:
     """Rounded up, so that an object is never trusted for longer."""
-    return max(0, min(ceil(modified_at), _LAST_SECOND))
+    return ceil(modified_at) if 0 < modified_at < _LAST_SECOND else _LAST_SECOND * (modified_at > 0)
 
 
 def compact(tag: str, folder: str, info: ObjectInfo) -> tuple[bytes, bytes]:
@@ -67,22 +66,29 @@ def compact(tag: str, folder: str, info: ObjectInfo) -> tuple[bytes, bytes]:
     return _pack_common((tag, folder, info.complete, algorithms, headers)), _encode(own)
 
 
+def version_in(own: bytes | bytearray) -> str:
+    return _version(_decode_own(own)[0])
+
+
 def expand(common: bytes, own: bytes | bytearray, size: int, modified_s: int) -> ObjectInfo:
     _, _, complete, algorithms, shared = unpack_common(common)
     values = iter(_decode_own(own))
-    if isinstance(version := next(values), bytes):
-        version = f'"{version.hex()}"'
+    version = _version(next(values))
     checksums = tuple([(name, _text(next(values))) for name in algorithms])
     headers = tuple([(name, next(values) if it is None else it) for name, it in shared])
     etag, modified_at = next(values, version), next(values, float(modified_s))
     return ObjectInfo(size, version, etag, modified_at, checksums, headers, complete)
 
 
+def _version(packed: bytes | str) -> str:
+    return packed if isinstance(packed, str) else f'"{packed.hex()}"'
+
+
 def _raw(text: str) -> bytes | str:
-    with suppress(ValueError):
-        if _text(raw := a2b_base64(text)) == text:
-            return raw
-    return text
+    try:
+        return raw if _text(raw := a2b_base64(text)) == text else text
+    except ValueError:
+        return text
 
 
 def _text(raw: bytes | str) -> str:

@@ -193,7 +193,7 @@ class CacheService:
         self.workers = fetcher.workers
 
         runner = self._runner = Runner(cache, revalidator, finder, fetcher, tasks, clock)
-        scheduler = Scheduler(runner, cache, access, fetcher, tasks, counters, clock)
+        scheduler = Scheduler(runner, cache, access, fetcher, bulk, tasks, counters, clock)
         jobs = self.jobs = Jobs(settings, scheduler, cache, clock)
         revalidator.on_change = jobs.note_change
         self._storage.on_admitting = scheduler.wake

@@ -162,6 +162,12 @@ class CacheIndex:
         if is_news:
             self._save(cached)
 
+    def repeat_check(self, url: str, slot: int, checked_at: float) -> None:
+        """The same for a small object that is trusted."""
+        self.table.checked_at[slot] = checked_at
+        if (cached := self._held.get(url)) is not None:
+            cached.checked_at = checked_at
+
     def describe(self, cached: CachedObject, info: ObjectInfo) -> None:
         """With more that is known of the same version."""
         cached.info = info

@@ -13,7 +13,7 @@ from operator import attrgetter, or_
 from cacheproxy._daemon.blocks import Block, StoredFile
 from cacheproxy._daemon.cache.names import url_in
 from cacheproxy._daemon.columns import grow, widened
-from cacheproxy._daemon.compact import expand
+from cacheproxy._daemon.compact import expand, version_in
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.store.rows import NAME_END, SHARDS, Row, digest_of, shard_of
 
@@ -96,12 +96,12 @@ class Table:
         """The slot of a small object."""
         digest = digest_of(url_in(name))
         bucket = self._buckets[digest >> _BUCKET_SHIFT]
-        at = bisect_left(bucket, digest << _SLOT_BITS)
-        while at < len(bucket) and (item := bucket[at]) >> _SLOT_BITS == digest:
-            slot: int = item & _SLOT_MASK
+        for at in range(bisect_left(bucket, lowest := digest << _SLOT_BITS), len(bucket)):
+            slot: int = bucket[at] - lowest
+            if slot > _SLOT_MASK:
+                break
             if self.name(slot) == name:
                 return slot
-            at += 1
         return 0
 
     def name(self, slot: int) -> str:
@@ -113,6 +113,9 @@ class Table:
         common = self._commons.packed[self._common_numbers[slot]]
         own = self._record(slot).partition(NAME_END)[2]
         return expand(common, own, self.lengths[slot], self.modified_s[slot])
+
+    def version(self, slot: int) -> str:
+        return version_in(self._record(slot).partition(NAME_END)[2])
 
     def small_block(self, slot: int, name: str) -> Block:
         return Block(self.file_ids[slot], name, self.lengths[slot], self._crcs[slot], slot)
@@ -261,10 +264,13 @@ class Table:
 
     def _put_record(self, slot: int, modified_s: int, common: bytes, record: bytes) -> None:
         number, arena = self._commons.take(common), self._arenas[self.shards[slot]]
-        self._common_numbers = widened(self._common_numbers, [number])
-        self._record_lengths = widened(self._record_lengths, [len(record)])
-        self._common_numbers[slot], self.modified_s[slot] = number, modified_s
-        self._record_starts[slot], self._record_lengths[slot] = len(arena), len(record)
+        try:
+            self._common_numbers[slot], self._record_lengths[slot] = number, len(record)
+        except OverflowError:
+            self._common_numbers = widened(self._common_numbers, [number])
+            self._record_lengths = widened(self._record_lengths, [len(record)])
+            self._common_numbers[slot], self._record_lengths[slot] = number, len(record)
+        self._record_starts[slot], self.modified_s[slot] = len(arena), modified_s
         arena += record
 
     def _drop_record(self, slot: int) -> None:

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 
 from cachetools import LRUCache
 
@@ -77,6 +78,13 @@ class _BulkListing:
     askers: int = 0
     moved: asyncio.Event = field(default_factory=asyncio.Event)
 
+    @property
+    def patience_s(self) -> float:
+        return self.began_at + _BULK_PATIENCE_S - time.monotonic()
+
+    def is_before(self, url: AllowedUrl) -> bool:
+        return self.reached is not None and url.key > self.reached
+
     def covers(self, url: AllowedUrl) -> bool:
         return url[:2] == self.prefix[:2] and url.key.startswith(self.prefix.key)
 
@@ -91,17 +99,33 @@ class BulkRevalidation:
     def __post_init__(self) -> None:
         self._suspects: LRUCache[tuple[str, str], bulk.Suspects] = LRUCache(_MOST_BUCKETS)
         self._bulk: list[_BulkListing] = []
+        # Told when a listing has shown more, or holds up nobody any longer.
+        self.on_news: Callable[[], None] = lambda: None
+
+    def is_about_to_check(self, urls: Iterable[AllowedUrl], askers: int) -> bool:
+        """Note that cached objects need a check. True if a listing will soon give the first's."""
+        first = next(urls := iter(urls))
+        for url in chain([first], urls):
+            if self._listing_for(url) is not None:
+                break
+        listing = next((it for it in self._bulk if it.covers(first)), None)
+        if listing is None:
+            return False
+        listing.askers = max(listing.askers, askers)
+        return listing.is_before(first) and listing.patience_s > 0
 
     async def wait_for(self, url: AllowedUrl) -> None:
         """Note that a cached object needs a check, and wait if a listing is about to give it."""
-        listing = next((s for s in self._bulk if s.covers(url)), None) or self._consider(url)
-        if listing is None:
+        if (listing := self._listing_for(url)) is None:
             return
         listing.askers += 1
         with suppress(TimeoutError):
-            async with asyncio.timeout(listing.began_at + _BULK_PATIENCE_S - time.monotonic()):
-                while listing.reached is not None and url.key > listing.reached:
+            async with asyncio.timeout(listing.patience_s):
+                while listing.is_before(url):
                     await listing.moved.wait()
+
+    def _listing_for(self, url: AllowedUrl) -> _BulkListing | None:
+        return next((it for it in self._bulk if it.covers(url)), None) or self._consider(url)
 
     def _consider(self, url: AllowedUrl) -> _BulkListing | None:
         suspects = self._suspects.setdefault(url[:2], bulk.Suspects())
@@ -116,6 +140,7 @@ class BulkRevalidation:
     async def _run(self, listing: _BulkListing, suspects: bulk.Suspects) -> None:
         pages = refreshed = 0
         token = None
+        impatience = asyncio.get_running_loop().call_later(_BULK_PATIENCE_S + 0.01, self.on_news)
         try:
             # Listing is only ever a short cut: a role may read and not list.
             with suppress(CacheProxyError):
@@ -129,9 +154,12 @@ class BulkRevalidation:
                     listing.reached = page.objects[-1].key if page.objects else listing.reached
                     listing.moved.set()
                     listing.moved.clear()
+                    self.on_news()
             if not pages or not bulk.has_paid(pages, refreshed):
                 suspects.rest(listing.prefix.key, self._clock())
         finally:
             self._bulk.remove(listing)
             listing.reached = None
             listing.moved.set()
+            impatience.cancel()
+            self.on_news()

@@ -115,6 +115,8 @@ class Revalidator:
         """True if the listing confirms a cached version."""
         if listed.version:
             self.note_conflict(url, listed.version)
+        if not listed.complete and self._confirms_small(url, listed, asked_at):
+            return True
         cached = self._cache.get(url)
         if cached is None:
             return False
@@ -185,6 +187,20 @@ class Revalidator:
     def note_conflict(self, url: str, version: str) -> None:
         for check in self.pending.get(url, ()):
             check.conflicts.add(version)
+
+    def _confirms_small(self, url: str, listed: ObjectInfo, asked_at: float) -> bool:
+        """What most of a listing comes to, told from the index's columns alone."""
+        table = self._cache.table
+        slot = table.find(url)
+        is_same = (
+            0 < table.checked_at[slot] < asked_at
+            and table.lengths[slot] == listed.size
+            and abs(listed.modified_at - table.modified_s[slot]) < _SAME_TIME_S
+            and table.version(slot) == listed.version
+        )
+        if is_same:
+            self._cache.repeat_check(url, slot, asked_at)
+        return is_same
 
     def _confirm(self, cached: CachedObject, asked_at: float) -> None:
         if asked_at > cached.checked_at:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 from operator import attrgetter
 from typing import Literal, cast
 
@@ -12,6 +13,7 @@ from cacheproxy._daemon.blocks import block_span, part_in, size_of
 from cacheproxy._daemon.cache.index import CacheIndex, Reservation
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.fill.fetcher import Fetcher
+from cacheproxy._daemon.fill.listings import BulkRevalidation
 from cacheproxy._daemon.model import Entry, url_of
 from cacheproxy._daemon.policy import window
 from cacheproxy._daemon.policy.eviction import Priority
@@ -35,6 +37,8 @@ _SHORT_TURNS = 32
 _STEPS_A_SHORT_TURN = 2
 # Entries that are cached need so little that a step takes several.
 _CACHED_A_STEP = 32
+# A listing goes on for a page for each entry that waits for it, up to so many.
+_MOST_ASKERS = 384
 _INDEXED_A_TURN = 256
 # How far past the reader entries are findable. Each takes 16 bytes.
 _HORIZON = 2_000_000
@@ -49,6 +53,7 @@ class Scheduler:
     _cache: CacheIndex
     _access: Access
     _fetcher: Fetcher
+    _bulk: BulkRevalidation
     _tasks: Tasks
     _counters: Counters
     _clock: Callable[[], float]
@@ -66,7 +71,7 @@ class Scheduler:
         self._leads: dict[Lease, int] = {}
         # Those that had prefetches in flight at the last look.
         self._busy_buckets: set[tuple[str, str]] = set()
-        self.wake = self._cache.on_loss = self._runner.has_news.set
+        self.wake = self._cache.on_loss = self._bulk.on_news = self._runner.has_news.set
 
     def wake_soon(self, delay_s: float = _READS_GATHER_S) -> None:
         if self._timer is None:
@@ -169,6 +174,8 @@ class Scheduler:
             entries = self._new_entries(manifest, position, _CACHED_A_STEP)
             if self._runner.pass_cached(manifest, position, entries):
                 return "moved"
+            if self._awaits_listing(manifest, position, entries):
+                return "busy"
         try:
             url = self._access.allow(parse_url(text))
         except CacheProxyError as error:
@@ -203,6 +210,13 @@ class Scheduler:
             prefetch = Prefetch(manifest, at, each, AllowedUrl(parse_url(url_of(each))))
             self._runner.start_entry(prefetch, self._cache.reserve(priority, text, likely_bytes))
         return "moved"
+
+    def _awaits_listing(self, manifest: Manifest, position: int, entries: list[Entry]) -> bool:
+        """For entries that were not passed. To wait here spares each of them a task."""
+        texts = list(takewhile(self._cache.small_block, map(url_of, entries)))
+        askers = min(manifest.cursor.total - position, _MOST_ASKERS)
+        urls = (AllowedUrl(parse_url(text)) for text in texts)
+        return bool(texts) and self._bulk.is_about_to_check(urls, askers)
 
     def _run_from(self, first: Prefetch, size: int) -> list[Entry]:
         """The small, unknown entries from ``first`` on that one decision starts. Maybe none."""
