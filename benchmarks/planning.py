@@ -1,14 +1,16 @@
 """Datasets larger than the cache, several jobs, large objects, and loaders that post nothing."""
 
+import random
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from http.client import HTTPConnection
+from itertools import starmap
 from pathlib import Path
 
 from benchmarks.harness import (
@@ -17,6 +19,7 @@ from benchmarks.harness import (
     argument_parser,
     at_least,
     at_most,
+    realistic_rig,
     report,
     simulated_rig,
     under,
@@ -83,14 +86,38 @@ def four_jobs() -> Iterator[Figure]:
     yield Figure("four jobs: requests an object", sum(cost.origin.requests.values()) / 4000)
 
 
+def requests() -> Iterator[Figure]:
+    with realistic_rig() as rig, rig.daemon("--cache-size=3GB") as daemon:
+        client = Client(daemon.url)
+
+        def count(work: Callable[[], object]) -> int:
+            return sum(rig.measure(daemon, work).origin.requests.values())
+
+        def open_each() -> None:
+            for url in small.urls:
+                with client.open(url) as file:
+                    small.check(url, file.read())
+
+        # The first use of a bucket may ask about the bucket itself.
+        client.read(rig.workload(1, 1, "first/").urls[0])
+        for size_bytes in (OBJECT_BYTES, 10**6):
+            small = rig.workload(10, size_bytes, f"{size_bytes}/")
+            name = f"cold open().read() of {size_bytes // 1000:,} KB: origin requests"
+            yield Figure(name, count(open_each) / len(small.urls), "", at_most(1))
+
+        ways = {
+            "one at a time": lambda entries: starmap(client.read, entries),
+            "shuffled, in a manifest": lambda entries: (body for _, body in client.stream(entries)),
+        }
+        for number, (label, read) in enumerate(ways.items()):
+            events = rig.workload(1, 43 * 10**6, f"events-{number}/")
+            total = count(partial(_in_ranges, read, events, is_shuffled=bool(number)))
+            yield Figure(f"43 MB in 16 KB ranges, {label}: origin requests", total, "", at_most(20))
+
+
 def large_objects() -> Iterator[Figure]:
     with simulated_rig("s3", ORIGIN) as rig, rig.daemon("--cache-size=3GB") as daemon:
         client = Client(daemon.url)
-        events = rig.workload(1, 43 * 10**6, "events/")
-        cost = rig.measure(daemon, lambda: _in_ranges(client, events, 16_000))
-        requests = sum(cost.origin.requests.values())
-        yield Figure("43 MB in 16 KB ranges: origin requests", requests, "", at_most(20))
-
         table = rig.workload(1, 10**9, "table/")
         rig.bucket.reset_counts()
         client.read(table.urls[0], start=table.size_bytes - 8)
@@ -128,10 +155,16 @@ def _side_by_side(daemon_url: str, workload: Workload, orders: list[list[str]]) 
         list(pool.map(lambda order: workload.check_all(order, client.stream(order)), orders))
 
 
-def _in_ranges(client: Client, workload: Workload, step: int) -> None:
+def _in_ranges(
+    read: Callable[[list], Iterable[bytes]], workload: Workload, is_shuffled: bool
+) -> None:
     (url,) = workload.urls
-    starts = range(0, workload.size_bytes, step)
-    workload.check(url, b"".join(client.read(url, start=at, end=at + step) for at in starts))
+    entries = [(url, at, at + 16_000) for at in range(0, workload.size_bytes, 16_000)]
+    if is_shuffled:
+        random.Random(0).shuffle(entries)
+    workload.check(
+        url, b"".join(body for _, body in sorted(zip(entries, read(entries), strict=True)))
+    )
 
 
 def _download(daemon_url: str, workload: Workload) -> None:
@@ -165,7 +198,7 @@ def _watching_du(folder: Path) -> Iterator[list[int]]:
 def main() -> int:
     parts = {
         part.__name__: part
-        for part in (half_cache, paced_trainer, four_jobs, large_objects, no_manifest)
+        for part in (half_cache, paced_trainer, four_jobs, requests, large_objects, no_manifest)
     }
     parser = argument_parser(__doc__)
     parser.add_argument("--part", choices=parts, action="append", help="only this part")

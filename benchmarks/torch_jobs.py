@@ -4,11 +4,14 @@ Run it in the ``torch`` environment. The models and loaders are those of ``examp
 """
 
 import contextlib
+import functools
 import io
 import os
+import ssl
 import statistics
 import sys
 import time
+import urllib.request
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -29,20 +32,18 @@ from benchmarks.harness import (
     argument_parser,
     at_least,
     at_most,
+    realistic_rig,
     report,
-    simulated_rig,
 )
 from cacheproxy import Client
-from cacheproxy._demo import plain_http
-from cacheproxy._demo.bucket import Behaviour, Fault
+from cacheproxy._demo.bucket import Fault
 from cacheproxy.torch import DataLoader, ImageFolder, ObjectDataset
 from examples import image_folder, random_pairs, reused_buffers
 from tests.support.photos import PHOTOS, make_photo_dataset
 
-ORIGIN = Behaviour(latency_s=0.1)
 SIDE_PX = 256
 PAIRS, PAIR_BATCH, PAIR_STEPS = 3000, 32, 200
-RESNET_IMAGES, LOADER_IMAGES, STEP_S = 96, 3000, 0.02
+RESNET_IMAGES, LOADER_IMAGES, STEP_S = 96, 4000, 0.02
 LONG_RUN_IMAGES, LONG_RUN_EPOCHS = 768, 30
 
 
@@ -65,8 +66,15 @@ class Photos:
         return f"{self.url}/{Path(path).relative_to(self.folder)}"
 
     def read_directly(self, path: str | Path) -> bytes:
-        ((_, body),) = plain_http.from_bucket(self.rig.bucket.endpoint, [self.url_of(path)])
-        return body
+        address = self.url_of(path).replace("s3:/", self.rig.bucket.endpoint, 1)
+        with _opener(self.rig.tls_pem).open(address, timeout=120) as response:
+            return response.read()
+
+
+@functools.cache
+def _opener(tls_pem: Path) -> urllib.request.OpenerDirector:
+    trusting = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=tls_pem))
+    return urllib.request.build_opener(urllib.request.ProxyHandler({}), trusting)
 
 
 class _FilePairs(data.Dataset):
@@ -198,12 +206,12 @@ def loader(rig: Rig, scale: float) -> Iterator[Figure]:
         return seen
 
     count = round(LOADER_IMAGES * scale)
-    local_s, cached_s, direct_s, same = _first_epochs(rig, count, epoch, 0.2)
+    local_s, cached_s, direct_s, same = _first_epochs(rig, count, epoch, 0.1)
     if not same:
         raise WrongBytesError("the batches differ from those on local files")
     yield Figure(f"20 ms step, {count:,} images, one core: epoch on local files", local_s, "s")
     yield Figure("20 ms step: first epoch, to local files", cached_s / local_s, "x", at_most(1.1))
-    yield Figure("20 ms step: directly, from a fifth", direct_s / local_s, "x", at_least(1.1))
+    yield Figure("20 ms step: directly, from a tenth", direct_s / local_s, "x", at_least(1.1))
 
 
 def _files_s(paths: list[Path], read: Callable[[Path], bytes] = Path.read_bytes) -> float:
@@ -261,10 +269,10 @@ def main() -> int:
 
     def figures() -> Iterator[Figure]:
         for name in args.part or parts:
-            with simulated_rig("gs", ORIGIN) as rig:
+            with realistic_rig() as rig:
                 yield from parts[name](rig, args.scale)
 
-    title = f"JPEGs of {SIDE_PX} pixels a side behind {ORIGIN.latency_s * 1000:g} ms"
+    title = f"JPEGs of {SIDE_PX} pixels a side behind TLS at 100 ms"
     return report(title, figures(), as_json=args.json)
 
 

@@ -128,7 +128,11 @@ def measure(entrant: Entrant, workload: Workload, rig: Rig, work: Pass) -> Sampl
     if len(steady) == 2 and (fetched := _fetched(workload, *steady)):
         cpu_each = steady[1].cpu.each(steady[0].cpu, fetched)
     else:
-        cpu_each = idle.cpu.each(began.cpu, len(delivered.ends_s))
+        # A pass that was stopped has paid for what it fetched ahead.
+        reads = max(
+            len(delivered.ends_s), 0 if workload.ranges else _fetched(workload, began, idle)
+        )
+        cpu_each = idle.cpu.each(began.cpu, reads)
     return Sample(
         delivered=delivered,
         cpu_s_each=cpu_each,

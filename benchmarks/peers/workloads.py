@@ -108,7 +108,7 @@ def shuffled(items: list[Item], round_number: int) -> list[Item]:
 
 
 _CACHES = "local nginx s3fs litdata"
-_COLD = "bare nginx-256 litdata"
+_COLD = "bare nginx-256 s3torchconnector"
 # Those that read the disk come first, before the others leave it gigabytes to write back.
 WORKLOADS = (
     Workload("page-cache", "Cold page cache, 110 KB", "disk", 6000, SMALL_BYTES, 2, _CACHES),
@@ -119,7 +119,7 @@ WORKLOADS = (
     Workload("half", "Half-size cache, 110 KB", "half", 800, SMALL_BYTES, 10, "nginx"),
     Workload(
         *("cold", "Cold epoch, 110 KB", "nothing", 130_000, SMALL_BYTES, COLD_S),
-        rivals=f"cacheproxy-workers {_COLD} s3fs s3torchconnector",
+        rivals=f"cacheproxy-workers {_COLD} s3fs litdata",
     ),
     Workload("cold-4k", "Cold epoch, 4 KB", "nothing", 240_000, TINY_BYTES, COLD_S, _COLD),
     Workload(
@@ -128,7 +128,7 @@ WORKLOADS = (
     ),
     Workload(
         *("shards", "Cold shards, 256 MB", "nothing", 120, SHARD_BYTES, COLD_S),
-        rivals="bare nginx-256 rclone boto3 s3torchconnector",
+        rivals=f"{_COLD} rclone boto3",
     ),
     Workload(
         *("ranges", "Cold scattered ranges of 4 KB", "nothing", 600, SHARD_BYTES, COLD_S),

@@ -24,6 +24,8 @@ from cacheproxy._demo.bucket.signatures import signature
 
 _PART_BYTES = 4 * 2**20
 _PART_CONNECTIONS = 64
+# All at once, the first request would wait for the last handshake.
+_HANDSHAKES = 16
 _CRC32C = anycrc.Model("CRC32-ISCSI")
 
 
@@ -43,6 +45,7 @@ class _Fetch:
         self._setup, self._dataset, self._work = setup, dataset, work
         self._origin = urlsplit(setup.address)
         self._tls = ssl.create_default_context()
+        self._handshakes = asyncio.Semaphore(_HANDSHAKES)
         self._parts = _parts_of(work.items)
         self._again: deque[_Part] = deque()
         self._failures: Counter[_Part] = Counter()
@@ -63,7 +66,7 @@ class _Fetch:
 
     async def run(self) -> Delivered:
         self._done = asyncio.get_running_loop().create_future()
-        self._tally = Tally(self._dataset)
+        self._tally = Tally(self._dataset, self._work)
         count = _PART_CONNECTIONS if self._dataset.is_streamed else self._setup.threads
         async with asyncio.TaskGroup() as group:
             lanes = [group.create_task(self._stay_connected()) for _ in range(count)]
@@ -74,11 +77,12 @@ class _Fetch:
         return self._tally.delivered()
 
     async def _stay_connected(self) -> None:
-        loop = asyncio.get_running_loop()
+        loop, host, port = asyncio.get_running_loop(), self._origin.hostname, self._origin.port
         while part := self.next_part():
-            transport, connection = await loop.create_connection(
-                lambda: _Connection(self), self._origin.hostname, self._origin.port, ssl=self._tls
-            )
+            async with self._handshakes:
+                transport, connection = await loop.create_connection(
+                    lambda: _Connection(self), host, port, ssl=self._tls
+                )
             try:
                 connection.ask(part)
                 await connection.closed
@@ -121,8 +125,7 @@ class _Fetch:
             for one, its_crc in sorted(self._crcs.pop(item).items()):
                 crc = _CRC32C.combine(crc, its_crc, one.end - one.start)
                 length += one.end - one.start
-        elapsed_s = self._tally.add(item, crc, length, now)
-        if elapsed_s > self._work.limit_s or self._tally.count == len(self._work.items):
+        if self._tally.add(item, crc, length, now):
             self.finish()
 
     def finish(self, error: Exception | None = None) -> None:

@@ -31,17 +31,13 @@ _QUEUED_A_THREAD = 16
 class Tally:
     """Checks and times what a pass delivers, from now on."""
 
-    def __init__(self, dataset: Dataset) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Dataset, work: Pass) -> None:
+        self._dataset, self._work = dataset, work
         self._ends_s: list[float] = []
         self._waits_s: list[float] = []
         self._read_bytes = 0
         self._first_piece_s: float | None = None
         self.started = time.perf_counter()
-
-    @property
-    def count(self) -> int:
-        return len(self._ends_s)
 
     def first_piece(self, now: float) -> None:
         """Of a large object, one piece holds a batch."""
@@ -50,8 +46,8 @@ class Tally:
 
     def add(
         self, item: Item, crc32c: int, length: int, now: float, waited_s: float | None = None
-    ) -> float:
-        """Count an object, and give the time since the start."""
+    ) -> bool:
+        """Count an object, and say whether the pass is over."""
         if crc32c != item.crc32c or length != item.end - item.start:
             raise ValueError(f"wrong bytes for {self._dataset.key(item.number)}")
         end_s = now - self.started
@@ -60,7 +56,10 @@ class Tally:
         self._ends_s.append(end_s)
         self._waits_s.append(waited_s)
         self._read_bytes += length
-        return end_s
+        count = len(self._ends_s)
+        if end_s > self._work.limit_s and (count >= _BATCH or self._dataset.is_streamed):
+            return True
+        return count == len(self._work.items)
 
     def delivered(self) -> Delivered:
         first_s = self._first_piece_s or self._ends_s[:_BATCH][-1]
@@ -84,7 +83,7 @@ class BaseReader:
     def deliver(self, work: Pass) -> Delivered:
         """Take the objects in order, as a trainer would, and check every byte."""
         accelerator = work.step and Accelerator(work.step)
-        is_streamed, tally = self.dataset.is_streamed, Tally(self.dataset)
+        is_streamed, tally = self.dataset.is_streamed, Tally(self.dataset, work)
         asked = tally.started
         with contextlib.closing(self.read(work)) as bodies:
             for item, pieces in zip(work.items, bodies, strict=True):
@@ -96,11 +95,11 @@ class BaseReader:
                     asked = time.perf_counter()
                     if is_streamed:
                         tally.first_piece(asked)
-                is_late = tally.add(item, crc, length, asked, waited_s) > work.limit_s
+                is_over = tally.add(item, crc, length, asked, waited_s)
                 if accelerator and (room_at := accelerator.take(asked)) > asked:
                     time.sleep(room_at - asked)
                 # An accelerator's first step shows nothing of the reader's pace.
-                if is_late and (not accelerator or accelerator.steps > 1):
+                if is_over and (not accelerator or accelerator.steps > 1):
                     break
                 asked = time.perf_counter()
         return tally.delivered()._replace(busy_share=accelerator.busy_share() if accelerator else 0)

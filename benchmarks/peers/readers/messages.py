@@ -65,7 +65,7 @@ class Step(NamedTuple):
 
 class Pass(NamedTuple):
     items: list[Item]
-    # It stops at the first object that ends later than this.
+    # It stops at the first object that ends later than this, once it has had a batch.
     limit_s: float
     # Everything is in the page cache, where threads would only fight over the GIL.
     is_hot: bool = False
