@@ -37,9 +37,12 @@ MODELS = (
 
 
 def figures(scale: float) -> Iterator[Figure]:
-    for model in MODELS:
-        cold = Workload("samples", model.name, "nothing", model.count, model.sample_bytes, COLD_S)
+    for full in MODELS:
+        cold = Workload("samples", full.name, "nothing", full.count, full.sample_bytes, COLD_S)
         cold = cold.scaled(scale)
+        # A smaller sample takes a shorter step, so that an H100 needs the same bytes a second.
+        compute_s = full.step.compute_s * cold.object_bytes / full.sample_bytes
+        model = full._replace(step=full.step._replace(compute_s=compute_s))
         work = Pass(shuffled(cold.items(), 0), cold.limit_s)
         with arena.stocked_rig(cold) as rig:
             with arena.prepared(DIRECT, cold, rig) as entrant:
@@ -49,6 +52,8 @@ def figures(scale: float) -> Iterator[Figure]:
                     model, trial, work, functools.partial(arena.measure, entrant, cold, rig)
                 )
                 yield from _figures(f"{model.name}, cold", model, trial, first)
+                load = 100 * first.cores.bucket
+                yield Figure(f"{model.name}, cold: the bucket's use of its one core", load, "%")
 
                 # A real dataset is larger than memory, so the second epoch comes from the disk.
                 warm = cold._replace(cached="disk")
@@ -81,4 +86,3 @@ def _figures(name: str, model: Model, trial: Sample, fed: Sample) -> Iterator[Fi
     yield Figure(f"{name}: they were busy", busy, "%", at_least(100 * model.busy_share))
     for whose, cpu_s in (("daemon and client", cpu.own), ("the daemon alone", cpu.server)):
         yield Figure(f"{name}: H100s a core, {whose}", 1 / (cpu_s * model.step.samples_per_s))
-    yield Figure(f"{name}: the bucket's use of its one core", 100 * fed.cores.bucket, "%")
