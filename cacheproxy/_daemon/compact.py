@@ -36,6 +36,8 @@ class Common(NamedTuple):
     # Of the endpoint that the objects came from.
     tag: str
     folder: str
+    # Of their keys, such as ".jpg".
+    suffix: str
     complete: bool
     algorithms: tuple[str, ...]
     # Where a value is None, each object has its own.
@@ -53,7 +55,7 @@ def whole_seconds(modified_at: float) -> int:
     return ceil(modified_at) if 0 < modified_at < _LAST_SECOND else _LAST_SECOND * (modified_at > 0)
 
 
-def compact(tag: str, folder: str, info: ObjectInfo) -> tuple[bytes, bytes]:
+def compact(tag: str, folder: str, suffix: str, info: ObjectInfo) -> tuple[bytes, bytes]:
     """The common part and the own part, which leave out the size and the ``whole_seconds``."""
     version = info.version
     own: list[Any] = [bytes.fromhex(version[1:-1]) if _MD5.fullmatch(version) else version]
@@ -63,7 +65,7 @@ def compact(tag: str, folder: str, info: ObjectInfo) -> tuple[bytes, bytes]:
         own += info.etag, info.modified_at
     algorithms = tuple([name for name, _ in info.checksums])
     headers = tuple([(name, it if name in _COMMON_HEADERS else None) for name, it in info.headers])
-    return _pack_common((tag, folder, info.complete, algorithms, headers)), _encode(own)
+    return _pack_common((tag, folder, suffix, info.complete, algorithms, headers)), _encode(own)
 
 
 def version_in(own: bytes | bytearray) -> str:
@@ -71,7 +73,7 @@ def version_in(own: bytes | bytearray) -> str:
 
 
 def expand(common: bytes, own: bytes | bytearray, size: int, modified_s: int) -> ObjectInfo:
-    _, _, complete, algorithms, shared = unpack_common(common)
+    _, _, _, complete, algorithms, shared = unpack_common(common)
     values = iter(_decode_own(own))
     version = _version(next(values))
     checksums = tuple([(name, _text(next(values))) for name in algorithms])

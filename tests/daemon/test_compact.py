@@ -14,13 +14,15 @@ infos = st.builds(ObjectInfo, st.integers(0), tags, tags, times, pairs, pairs, s
 
 @given(infos)
 def test_the_index_gives_back_what_it_was_told(info):
-    packed = compact("tag", "s3://data/", info)
+    packed = compact("tag", "s3://data/", ".jpg", info)
     assert expand(*packed, info.size, whole_seconds(info.modified_at)) == info
 
 
 def test_objects_share_their_common_part_even_if_each_has_headers_of_its_own():
     def common_of(version_id):
         headers = (("content-type", "image/jpeg"), ("x-amz-version-id", version_id))
-        return compact("tag", "s3://data/", ObjectInfo(1, version_id, "v", 0.0, (), headers))[0]
+        return compact(
+            "tag", "s3://data/", ".jpg", ObjectInfo(1, version_id, "v", 0.0, (), headers)
+        )[0]
 
     assert common_of("a") == common_of("b")

@@ -71,7 +71,7 @@ class CacheIndex:
     ) -> None:
         self.names = names
         # Others only read it.
-        self.table = Table(names.folder_in)
+        self.table = Table(names.affixes_in)
         self.volume = volume
         self.space = volume.space
         self.eviction = EvictionPolicy(self.table.block, clock(), planned=planned)

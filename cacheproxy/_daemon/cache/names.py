@@ -1,6 +1,7 @@
 """The index's name for an object is its URL, if it came from the endpoint that the URL has now."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 
 from cacheproxy._daemon.compact import compact, expand, unpack_common, whole_seconds
@@ -11,6 +12,7 @@ from cacheproxy._protocol.access import origin_name
 # Any other name has this and the endpoint's tag before the URL, so that no read can match it.
 _FOREIGN = "\0"
 _TAG_CHARS = 16
+_SUFFIX = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,4}")
 
 
 def url_in(name: str) -> str:
@@ -40,18 +42,22 @@ class Names:
         self.has_foreign = True
         return _FOREIGN + tag.ljust(_TAG_CHARS) + url
 
-    def folder_in(self, common: bytes) -> str:
-        """What the names of its objects begin with."""
-        return self.name_of(*unpack_common(common)[:2])
+    def affixes_in(self, common: bytes) -> tuple[str, str]:
+        """What the names of its objects begin and end with."""
+        tag, folder, suffix = unpack_common(common)[:3]
+        return self.name_of(tag, folder), suffix
 
     def pack(self, name: str, info: ObjectInfo) -> tuple[int, bytes, bytes]:
         """A row's ``modified_s``, ``common`` and ``record``."""
         folder = folder_of(url := url_in(name))
-        common, own = compact(self.tag_of(name), folder, info)
-        return whole_seconds(info.modified_at), common, url[len(folder) :].encode() + NAME_END + own
+        suffix = url[url.rfind(".") :]
+        suffix = suffix if _SUFFIX.fullmatch(suffix) else ""
+        common, own = compact(self.tag_of(name), folder, suffix, info)
+        stem = url[len(folder) : len(url) - len(suffix)]
+        return whole_seconds(info.modified_at), common, stem.encode() + NAME_END + own
 
     def name_in(self, row: Row) -> str:
-        return self.folder_in(row.common) + row.record.partition(NAME_END)[0].decode()
+        return row.record.partition(NAME_END)[0].decode().join(self.affixes_in(row.common))
 
 
 def info_in(row: Row) -> ObjectInfo:

@@ -29,20 +29,20 @@ _LEAST_GARBAGE_BYTES = 4096
 class _Commons:
     """The common parts that records share, each under a number for as long as one does."""
 
-    def __init__(self, folder_in: Callable[[bytes], str]) -> None:
+    def __init__(self, affixes_in: Callable[[bytes], tuple[str, str]]) -> None:
         # By number. 0 stands for a slot with no record.
         self.packed = [b""]
-        self.folders = [""]
+        self.affixes = [("", "")]
         self.numbers: dict[bytes, int] = {}
         self._users = array("I", [0])
         self._free: list[int] = []
-        self._folder_in = folder_in
+        self._affixes_in = affixes_in
 
     def take(self, common: bytes, users: int = 1) -> int:
         if (number := self.numbers.get(common)) is None:
             number = self.numbers[common] = self._free.pop() if self._free else len(self.packed)
             self.packed[number : number + 1] = [common]
-            self.folders[number : number + 1] = [self._folder_in(common)]
+            self.affixes[number : number + 1] = [self._affixes_in(common)]
             grow(self._users, number + 1)
         self._users[number] += users
         return number
@@ -60,14 +60,14 @@ class _Commons:
         self._users[number] -= 1
         if not self._users[number]:
             del self.numbers[self.packed[number]]
-            self.packed[number], self.folders[number] = b"", ""
+            self.packed[number], self.affixes[number] = b"", ("", "")
             self._free.append(number)
 
 
 class Table:
     """Slot 0 stands for none."""
 
-    def __init__(self, folder_in: Callable[[bytes], str]) -> None:
+    def __init__(self, affixes_in: Callable[[bytes], tuple[str, str]]) -> None:
         # 0 for a free slot.
         self.file_ids = array("Q", [0])
         self.lengths = array("I", [0])
@@ -86,7 +86,7 @@ class Table:
         self._record_lengths = array("B", [0])
         self._free = array("I")
         self._part_slots: list[set[int]] = [set() for _ in range(SHARDS)]
-        self._commons = _Commons(folder_in)
+        self._commons = _Commons(affixes_in)
         self._arenas = [bytearray() for _ in range(SHARDS)]
         self._garbage_bytes = [0] * SHARDS
         # Each item is a URL's digest and then its slot.
@@ -106,8 +106,8 @@ class Table:
 
     def name(self, slot: int) -> str:
         arena, start = self._arenas[self.shards[slot]], self._record_starts[slot]
-        own = arena[start : arena.index(NAME_END, start)].decode()
-        return self._commons.folders[self._common_numbers[slot]] + own
+        stem = arena[start : arena.index(NAME_END, start)].decode()
+        return stem.join(self._commons.affixes[self._common_numbers[slot]])
 
     def info(self, slot: int) -> ObjectInfo:
         common = self._commons.packed[self._common_numbers[slot]]
@@ -145,11 +145,11 @@ class Table:
 
     def names_under(self, prefix: str, slots: range) -> list[str]:
         """Of small objects."""
-        numbers, folders = self._common_numbers[slots.start : slots.stop], self._commons.folders
+        numbers, affixes = self._common_numbers[slots.start : slots.stop], self._commons.affixes
         near = {
             number
             for number in set(numbers) - {0}
-            if folders[number].startswith(prefix) or prefix.startswith(folders[number])
+            if affixes[number][0].startswith(prefix) or prefix.startswith(affixes[number][0])
         }
         names = map(self.name, compress(slots, map(near.__contains__, numbers)))
         return [name for name in names if name.startswith(prefix)]

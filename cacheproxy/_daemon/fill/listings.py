@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain
 
 from cachetools import LRUCache
 
@@ -102,17 +101,16 @@ class BulkRevalidation:
         # Told when a listing has shown more, or holds up nobody any longer.
         self.on_news: Callable[[], None] = lambda: None
 
-    def is_about_to_check(self, urls: Iterable[AllowedUrl], askers: int) -> bool:
-        """Note that cached objects need a check. True if a listing will soon give the first's."""
-        first = next(urls := iter(urls))
-        for url in chain([first], urls):
-            if self._listing_for(url) is not None:
-                break
-        listing = next((it for it in self._bulk if it.covers(first)), None)
+    def note_suspects(self, urls: Iterable[AllowedUrl]) -> None:
+        """These cached objects need a check. Once a listing covers one, the rest add nothing."""
+        any(map(self._listing_for, urls))
+
+    def is_about_to_check(self, url: AllowedUrl, askers: int) -> bool:
+        listing = next((it for it in self._bulk if it.covers(url)), None)
         if listing is None:
             return False
         listing.askers = max(listing.askers, askers)
-        return listing.is_before(first) and listing.patience_s > 0
+        return listing.is_before(url) and listing.patience_s > 0
 
     async def wait_for(self, url: AllowedUrl) -> None:
         """Note that a cached object needs a check, and wait if a listing is about to give it."""

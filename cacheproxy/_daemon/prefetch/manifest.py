@@ -37,6 +37,8 @@ class Manifest(Plan):
         # Why the scheduler last stopped short of the end.
         self.held_up: Literal["ahead", "full"] | None = None
         self.in_flight = 0
+        # Entries before it have had their one chance to start a bulk revalidation.
+        self.suspected = 0
         self.large: dict[int, Prefetch] = {}
         # What ``status`` cannot derive.
         self.counts = ManifestStatus(id=manifest_id, job=job.name)

@@ -107,6 +107,11 @@ class Runner:
             manifest.cursor.schedule(start, len(sizes))
         return bool(sizes)
 
+    def is_expired(self, text: str, manifest: Manifest) -> bool:
+        """Whether it is a small object that is cached, and only needs a check."""
+        is_fresh = self._revalidator.lookup_small(text, self._clock(), manifest.job.began_at)
+        return not is_fresh and self._cache.small_block(text) is not None
+
     def claim(self, manifest: Manifest, start: int, entries: list[Entry]) -> None:
         """Rank what is cached of these entries by their positions in the manifest."""
         cache = self._cache

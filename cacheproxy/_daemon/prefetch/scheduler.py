@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import takewhile
 from operator import attrgetter
 from typing import Literal, cast
 
@@ -213,10 +212,15 @@ class Scheduler:
 
     def _awaits_listing(self, manifest: Manifest, position: int, entries: list[Entry]) -> bool:
         """For entries that were not passed. To wait here spares each of them a task."""
-        texts = list(takewhile(self._cache.small_block, map(url_of, entries)))
+        texts, is_expired = list(map(url_of, entries)), self._runner.is_expired
+        if not is_expired(texts[0], manifest):
+            return False
+        if position >= manifest.suspected:
+            manifest.suspected = position + len(texts)
+            expired = (text for text in texts if is_expired(text, manifest))
+            self._bulk.note_suspects(AllowedUrl(parse_url(text)) for text in expired)
         askers = min(manifest.cursor.total - position, _MOST_ASKERS)
-        urls = (AllowedUrl(parse_url(text)) for text in texts)
-        return bool(texts) and self._bulk.is_about_to_check(urls, askers)
+        return self._bulk.is_about_to_check(AllowedUrl(parse_url(texts[0])), askers)
 
     def _run_from(self, first: Prefetch, size: int) -> list[Entry]:
         """The small, unknown entries from ``first`` on that one decision starts. Maybe none."""

@@ -79,11 +79,12 @@ class Catalogue:
         rows = _rows_of(pages)
         if None in pages:
             self.write([Change(shard, Page(rows), len(rows), is_all=True)])
-        file_ids = list(map(file_id_of, rows))
-        places = dict(zip(saved.file_ids, saved.places, strict=False))
-        unsorted = [places.get(file_id, file_id) for file_id in file_ids]
-        order = sorted(range(len(rows)), key=unsorted.__getitem__)
-        return list(map(rows.__getitem__, order)), array("q", sorted(unsorted))
+        places = list(map(file_id_of, rows))
+        if saved.file_ids:
+            saved_places = dict(zip(saved.file_ids, saved.places, strict=False))
+            places = [saved_places.get(file_id, file_id) for file_id in places]
+        order = sorted(range(len(rows)), key=places.__getitem__)
+        return list(map(rows.__getitem__, order)), array("q", sorted(places))
 
     def write(self, changes: Iterable[Change]) -> bool:
         """In transactions that keep the journal within its size."""

@@ -46,7 +46,7 @@ class Row(Struct, array_like=True, gc=False):
     url_chars: int
     checked_at: float
     modified_s: int
-    # See ``compact``. A record is the name within the folder, ``NAME_END`` and the own part.
+    # See ``compact``. A record is the name within folder and suffix, ``NAME_END`` and the own part.
     common: bytes
     record: bytes
     part: Part | None = None

@@ -27,9 +27,19 @@ def contents(table):
 def test_it_holds_what_a_dict_would_also_when_digests_collide(digest, monkeypatch):
     monkeypatch.setattr(table_module, "digest_of", digest)
     monkeypatch.setattr(table_module, "_LEAST_GARBAGE_BYTES", 0)
-    draw, table, model = random.Random(0), Table(NAMES.folder_in), {}
-    urls = [f"s3://data/{folder}{n}é" for folder in ("", "a/", "a/b/", "ab/") for n in range(40)]
-    urls += ["s3://data/a/", NAMES.name_of("0" * 16, urls[0])]
+    draw, table, model = random.Random(0), Table(NAMES.affixes_in), {}
+    urls = [
+        f"s3://data/{folder}{n}é{end}"
+        for folder in ("", "a/", "a/b/", "ab/")
+        for n in range(10)
+        for end in ("", ".jpg", ".", ".7z")
+    ]
+    urls += [
+        "s3://data/a/",
+        "s3://data/.jpg",
+        "s3://data/a.jpg/b",
+        NAMES.name_of("0" * 16, urls[0]),
+    ]
     for number in range(1, 2000):
         url, new = draw.choice(urls), info(number, draw.choice([0, 0, 300]))
         if not (slot := table.find(url)):
@@ -45,7 +55,7 @@ def test_it_holds_what_a_dict_would_also_when_digests_collide(digest, monkeypatc
     under = [name for slots in table.turns() for name in table.names_under("s3://data/a/1", slots)]
     assert sorted(under) == sorted(url for url in model if url.startswith("s3://data/a/1"))
 
-    loaded = Table(NAMES.folder_in)
+    loaded = Table(NAMES.affixes_in)
     for shard in range(SHARDS):
         rows = list(map(table.row, table.slots(shard)))
         for some in filter(None, (rows[:1], rows[1:])):
@@ -54,7 +64,7 @@ def test_it_holds_what_a_dict_would_also_when_digests_collide(digest, monkeypatc
 
 
 def test_more_folders_than_two_bytes_can_number():
-    table, urls = Table(NAMES.folder_in), [f"s3://data/{n}/k" for n in range(66_000)]
+    table, urls = Table(NAMES.affixes_in), [f"s3://data/{n}/k" for n in range(66_000)]
     for number, url in enumerate(urls, 1):
         table.add_small(StoredFile(number, url, 1), 1.0, NAMES.pack(url, info(1)))
     assert [table.name(table.find(url)) for url in urls[::5000] + urls[-1:]] == urls[::5000] + urls[

@@ -14,14 +14,16 @@ from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import StartupError
 from tests.faults.readers import loaded, outcome, post
 
-URL, BODY, FILE_ID = "s3://data/a/k", b"stored by format 2", 0x1234_5678_9A00
+URL, BODY, FILE_ID = "s3://data/a/k.txt", b"stored by format 2", 0x1234_5678_9A00
 DIGEST = zlib.crc32(URL.encode())
 PAGE_KEY = b"page %d 0 1" % (DIGEST >> 24)
 
 
 def row_of(bucket, file_id, checked_at, body=BODY, part=None):
     tag = hashlib.sha256(bucket.endpoint.encode()).hexdigest()[:16]
-    common = msgpack.encode([tag, "s3://data/a/", True, [], [["content-type", "text/plain"]]])
+    common = msgpack.encode(
+        [tag, "s3://data/a/", ".txt", True, [], [["content-type", "text/plain"]]]
+    )
     file = [file_id, len(body), zlib.crc32(body), DIGEST, len(URL)]
     return [*file, checked_at, 10**9, common, b"k\xff" + msgpack.encode(['"v"']), part]
 
@@ -32,7 +34,7 @@ def path_of(folder, file_id):
 
 def stored_row(bucket, daemon, content, entry):
     headers = {"content-type": "text/plain"}
-    bucket.put("a/k", content, etag='"v"', modified_at=1e9, checksum=None, headers=headers)
+    bucket.put("a/k.txt", content, etag='"v"', modified_at=1e9, checksum=None, headers=headers)
     outcome(daemon, post(daemon, [entry]))
     daemon.stop()
     with diskcache.Cache(daemon.cache_dir / "catalogue-v2") as catalogue:
@@ -48,7 +50,7 @@ def test_a_folder_of_format_2_opens_whole(bucket, start_daemon, tmp_path):
     with diskcache.Cache(tmp_path / "catalogue-v2") as catalogue:
         catalogue[PAGE_KEY] = struct.pack("<I", zlib.crc32(PAGE_KEY + page)) + page
 
-    answer = start_daemon("--immutable=s3://data/", cache_dir=tmp_path).get("/s3/data/a/k")
+    answer = start_daemon("--immutable=s3://data/", cache_dir=tmp_path).get("/s3/data/a/k.txt")
     assert (answer.body, answer.headers["Content-Type"]) == (BODY, "text/plain")
     assert bucket.count() == 0
 
@@ -73,7 +75,7 @@ def test_a_joined_object_is_one_file_and_one_row_in_format_2(bucket, daemon):
         pass
 
     body, cache = Synthetic(BLOCK_BYTES + 9, 1).read(), daemon.service.cache
-    bucket.put("a/k", body, checksum=None)
+    bucket.put("a/k.txt", body, checksum=None)
     outcome(daemon, post(daemon, [URL]))
     assert daemon.call(lambda: join(cache, cache.get(URL), no_fetch))
     daemon.stop()
@@ -105,11 +107,11 @@ class Trap:
 
 @pytest.mark.parametrize("folder", ["catalogue-v1", "catalogue-v2"])
 def test_a_pickle_in_the_catalogue_is_never_loaded(bucket, start_daemon, tmp_path, folder):
-    bucket.put("a/k", BODY)
+    bucket.put("a/k.txt", BODY)
     with diskcache.Cache(tmp_path / folder) as catalogue:
         catalogue[PAGE_KEY] = Trap(tmp_path / "sprung")
         catalogue[Trap(tmp_path / "sprung")] = b""
     daemon = start_daemon(cache_dir=tmp_path)
-    assert daemon.get("/s3/data/a/k").body == BODY
+    assert daemon.get("/s3/data/a/k.txt").body == BODY
     loaded(daemon)
     assert not (tmp_path / "sprung").exists()
