@@ -39,7 +39,7 @@ class S3Origin:
     ) -> Download:
         headers = _WITH_CHECKSUMS.copy()
         is_first_block = (start, end, version) == (0, BLOCK_BYTES, None)
-        folder = folder_of(str(url))
+        folder = folder_of(str(url)) if is_first_block else ""
         if (start or end is not None) and not (is_first_block and self._skips_range.get(folder)):
             headers["range"] = ByteRange(start, end).header()
         if version is not None:
