@@ -15,12 +15,12 @@ from typing import NamedTuple
 from cacheproxy._daemon.cache.names import Names
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.registry import endpoint_of
-from cacheproxy._daemon.settings import OriginSettings
+from cacheproxy._daemon.settings import OriginSettings, ServiceSettings
 from cacheproxy._daemon.store.catalogue import Catalogue, Change, Summary
 from cacheproxy._daemon.store.files import SUBFOLDERS, BlockFiles
 from cacheproxy._daemon.store.folder import Folder
 from cacheproxy._daemon.store.rows import Page, Row, digest_of, shard_of
-from cacheproxy._daemon.store.space import Space
+from cacheproxy._daemon.store.space import DiskSpace, Space
 from cacheproxy._demo.bucket import LONG_AGO, Synthetic
 from cacheproxy._protocol.blockfile import relative_path
 
@@ -60,7 +60,8 @@ class Prefilled(NamedTuple):
 
     def mark_stopped_cleanly(self) -> None:
         """A start takes this mark away, and a stop before the index is loaded leaves none."""
-        space = Space(CACHE_BYTES, self.count, None, self._folder().room())
+        space = DiskSpace(Space(ServiceSettings(cache_dirs=(self.path,))))
+        space.open(self._folder().room(), disks=1)
         used_bytes = self.count * space.charge(url_of(0), _OBJECT_BYTES)
         with self._catalogue() as catalogue:
             catalogue.put_summary(Summary(used_bytes))

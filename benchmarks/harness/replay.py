@@ -110,7 +110,7 @@ class Replay:
 
     def _add(self, url: str, job: Job | None, *, prefetched: bool) -> None:
         slot = next(self._slots)
-        block = self.cached[url] = self._blocks[slot] = Block(slot, url, OBJECT_BYTES, 0, slot)
+        block = self.cached[url] = self._blocks[slot] = Block(slot, url, OBJECT_BYTES, slot=slot)
         self.eviction.add(block, self.now, job, prefetched=prefetched)
 
 

@@ -53,6 +53,8 @@ class StoredFile(Struct, frozen=True, gc=False):
     url: str
     length: int
     crc32: int = 0
+    # Its folder's place among the ``--cache-dir`` of this start.
+    disk: int = 0
 
     @property
     def offset(self) -> int:

@@ -6,6 +6,8 @@ import os
 import resource
 import signal
 import sys
+import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -26,6 +28,8 @@ log = logging.getLogger(__name__)
 
 # More than the budgets can use. Some systems report a hard limit that they would not grant.
 _ENOUGH_DESCRIPTORS = 131_072
+_THREAD_PATIENCE_S = 2.0
+_DISK_THREADS = tuple(f"cacheproxy-{job}_" for job in ("write", "read", "hint", "catalogue"))
 _SERVES = {"http": "listening", "s3": "s3 protocol", "gcs": "gcs protocol", "metrics": "metrics"}
 
 
@@ -37,6 +41,19 @@ def run_daemon(settings: Settings, read_again: Callable[[], Settings]) -> None:
         uvloop.run(_serve(settings, read_again))
     finally:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    _leave_hung_threads()
+
+
+def _leave_hung_threads() -> None:
+    """Python would wait for ever for a thread that a disk holds."""
+    give_up_at = time.monotonic() + _THREAD_PATIENCE_S
+    for thread in threading.enumerate():
+        if thread.name.startswith(_DISK_THREADS):
+            thread.join(max(0, give_up_at - time.monotonic()))
+            if thread.is_alive():
+                log.warning("stopping without %s, which waits for a disk", thread.name)
+                logging.shutdown()
+                os._exit(0)
 
 
 async def _serve(settings: Settings, read_again: Callable[[], Settings]) -> None:
@@ -80,9 +97,10 @@ async def _reload_on(hangup: asyncio.Event, reloader: Reloader, supervisor: Supe
 
 def _announce(context: Context, settings: Settings) -> None:
     usage = context.service.usage()
+    places = " and ".join(f"{disk.directory} on {disk.device}" for disk in usage.disks)
     lines = [
         *(f"{_SERVES[name]} on {url}" for name, url in context.addresses.items()),
-        f"caching in {usage.directory} on {usage.device}, up to {show_size(usage.capacity_bytes)}",
+        f"caching in {places}, up to {show_size(usage.capacity_bytes)}",
     ]
     if settings.log_format == "json":
         for line in lines:

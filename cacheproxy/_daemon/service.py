@@ -57,9 +57,9 @@ class CacheService:
         self._freshness = freshness
         self._storage = await asyncio.to_thread(Storage, self.settings, self.counters, self.clock)
         await self._storage.open()
-        self.blocks_folder = self._storage.folder.blocks
+        self.blocks_folders = [disk.folder.blocks for disk in self._storage.disks]
         self._assemble(freshness)
-        self._tasks.spawn(self._storage.load())
+        self._storage.load()
         self._tasks.keep_running(self.jobs.scheduler.run)
         # Apart, so that a disk which hangs holds up no job's expiry.
         self._tasks.keep_running(self._tend_jobs, _TICK_S)
@@ -165,16 +165,17 @@ class CacheService:
         return objects, size
 
     def usage(self) -> Usage:
-        space = self.cache.space
+        space, disks = self.cache.space, [disk.usage() for disk in self._storage.disks]
         return Usage(
-            directory=str(self._storage.folder.path),
-            device=self._storage.device,
+            directory=disks[0].directory,
+            device=disks[0].device,
             capacity_bytes=space.cap_bytes,
             used_bytes=space.used_bytes,
             objects=self.cache.stored_objects,
             blocks=self.cache.blocks,
             loading=self.recovery.is_loading,
-            disk_healthy=self.cache.volume.is_healthy,
+            disk_healthy=all(disk.state == "ok" for disk in disks),
+            disks=disks,
             fills=len(self._fetcher) + len(self._revalidator.pending),
             fill_memory_bytes=self.memory.used_bytes,
         )

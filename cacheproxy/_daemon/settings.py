@@ -63,7 +63,8 @@ class OriginSettings(Struct, frozen=True, kw_only=True):
 class ServiceSettings(Struct, kw_only=True):
     """A process has one, which a reload updates. Whoever copies a value must ``reconfigure``."""
 
-    cache_dir: Path
+    # One for each disk.
+    cache_dirs: tuple[Path, ...]
     # Without a size in bytes, the cap is a share of what the cache holds plus the free disk.
     cache_bytes: int | None = None
     cache_share: float = 0.5

@@ -5,6 +5,18 @@ from typing import Literal
 from msgspec import Struct
 
 ManifestState = Literal["running", "done", "ahead", "full", "cancelled"]
+DiskState = Literal["ok", "failing", "hung", "missing"]
+
+
+class DiskUsage(Struct, frozen=True, kw_only=True):
+    directory: str
+    device: str
+    state: DiskState
+    # The most that it may hold. With a size in bytes, these add up to more than the cap.
+    capacity_bytes: int
+    used_bytes: int
+    blocks: int
+    errors: int
 
 
 class LastReload(Struct):
@@ -15,6 +27,7 @@ class LastReload(Struct):
 
 
 class Usage(Struct, frozen=True, kw_only=True):
+    # Of the first disk.
     directory: str
     device: str
     capacity_bytes: int
@@ -22,7 +35,9 @@ class Usage(Struct, frozen=True, kw_only=True):
     objects: int
     blocks: int
     loading: bool
+    # Every disk is.
     disk_healthy: bool
+    disks: list[DiskUsage]
     fills: int
     fill_memory_bytes: int
 

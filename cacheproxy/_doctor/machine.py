@@ -3,6 +3,7 @@
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
@@ -36,23 +37,31 @@ def examine_machine(
         time.sleep(watch_s)
         activity = activity_between(before.status, daemon.refresh().status)
     cache = daemon.status["cache"] if daemon is not None else None
-    folder = Path(cache["directory"]) if cache and its_cache else settings.cache_dir
-    is_daemons = cache is not None and folder == Path(cache["directory"])
+    its_folders = [] if cache is None else _folders_of(cache)
+    folders = its_folders if cache and its_cache else list(settings.cache_dirs)
+    is_daemons = folders == its_folders
+    if is_daemons:
+        folders = [folder for folder in folders if not _is_absent(folder)] or folders
+    # Its speed stands for all.
+    folder = folders[0]
     # A daemon in another container or on another machine names a folder that is not ours.
     is_in_sight = not (is_daemons and daemon and (not daemon.is_local or _is_absent(folder)))
 
     room_bytes = disk = idle_ssd = None
     if is_in_sight:
-        space = os.statvfs(nearest_existing(folder))
-        held_bytes = cache["used_bytes"] if cache and is_daemons else _bytes_in(folder)
-        room_bytes = space.f_bavail * space.f_frsize + held_bytes
-        disk, idle_ssd = measure_disk(folder), idle_ssd_beside(Path(os.path.realpath(folder)))
+        by_file_system = {it.stat().st_dev: it for it in map(nearest_existing, folders)}
+        spaces = map(os.statvfs, by_file_system.values())
+        held_bytes = cache["used_bytes"] if cache and is_daemons else sum(map(_bytes_in, folders))
+        room_bytes = sum(space.f_bavail * space.f_frsize for space in spaces) + held_bytes
+        disk = measure_disk(folder)
+        if len(folders) == 1:
+            idle_ssd = idle_ssd_beside(Path(os.path.realpath(folder)))
     if cache and its_cache:
         cache_bytes = cache["capacity_bytes"]
     else:
         cache_bytes = settings.cache_bytes or int(settings.cache_share * (room_bytes or 0))
     return Machine(
-        cache_dir=str(folder),
+        cache_dir=", ".join(map(str, folders)),
         cache_bytes=cache_bytes if room_bytes is None else min(cache_bytes, room_bytes),
         room_bytes=room_bytes,
         most_files=settings.max_cached_blocks,
@@ -61,6 +70,12 @@ def examine_machine(
         daemon_url=None if daemon is None else daemon.url,
         daemon=activity,
     )
+
+
+def _folders_of(cache: dict[str, Any]) -> list[Path]:
+    """Those that are in use. An older daemon names no disks."""
+    well = [disk for disk in cache.get("disks", ()) if disk["state"] == "ok"]
+    return [Path(disk["directory"]) for disk in well or [cache]]
 
 
 def _is_absent(folder: Path) -> bool:

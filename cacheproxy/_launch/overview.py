@@ -44,11 +44,16 @@ def overview(daemon: Running, before: Status) -> list[str]:
 
 def _cache(cache: dict[str, Any]) -> str:
     notes = "; still loading its index" * cache["loading"]
-    notes += "; THE DISK IS FAILING, so reads go uncached" * (not cache["disk_healthy"])
+    # An older daemon names no disks.
+    if len(disks := cache.get("disks", ())) > 1:
+        places = ", ".join(f"{disk['directory']} ({disk['state']})" for disk in disks)
+    else:
+        places = cache["directory"]
+        notes += "; THE DISK IS FAILING, so reads go uncached" * (not cache["disk_healthy"])
     return (
         f"{size(cache['used_bytes'])} of {size(cache['capacity_bytes'])} "
         f"({cache['used_bytes'] / max(1, cache['capacity_bytes']):.0%}), "
-        f"{count(cache['objects'], 'object')}, in {cache['directory']}{notes}"
+        f"{count(cache['objects'], 'object')}, in {places}{notes}"
     )
 
 

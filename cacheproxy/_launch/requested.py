@@ -170,7 +170,7 @@ def _flag_value(name: str, value: object) -> object:
     kind = SETTINGS[name].kind if name in SETTINGS else values.FILE
     is_many = isinstance(value, Iterable) and not isinstance(value, str | bytes)
     if kind.separator is not None:
-        items = [*map(str, value)] if is_many and isinstance(value, Iterable) else [str(value)]
+        items = [*map(_text, value if is_many and isinstance(value, Iterable) else [value])]
         if not items and name == "allow":
             raise InvalidRequestError("allow is empty: list some prefixes, or leave it out")
         return items or None
@@ -180,6 +180,10 @@ def _flag_value(name: str, value: object) -> object:
         if not isinstance(value, bool):
             raise InvalidRequestError(f"{name.replace('-', '_')} is a switch: give True or False")
         return value
+    return _text(value)
+
+
+def _text(value: object) -> str:
     return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
 
 

@@ -191,7 +191,7 @@ def test_only_a_file_that_was_just_filled_is_located_without_a_second_checksum(
 ):
     clock = SimpleNamespace(now=time.time())
     daemon = start_daemon("--immutable=s3://data/", clock=lambda: clock.now)
-    bodies, files, seen = dataset(20), daemon.service.cache.volume.files, []
+    bodies, files, seen = dataset(20), daemon.service.cache.volume[0].files, []
     read_small = files.read_small
     monkeypatch.setattr(files, "read_small", lambda *it: seen.append(it) or read_small(*it))
     with Client(daemon.url) as client:
@@ -356,7 +356,7 @@ def test_a_client_that_cannot_see_the_files_soon_stops_asking(
 ):
     bodies = cached()
     (tmp_path / "another cache").mkdir()
-    daemon.service.blocks_folder = tmp_path / folder
+    daemon.service.blocks_folders = [tmp_path / folder]
     for _ in range(10):
         assert way(relayed, bodies) == list(bodies.values())
     relayed.status()

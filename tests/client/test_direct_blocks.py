@@ -235,7 +235,7 @@ def test_a_client_that_cannot_see_the_files_soon_stops_asking(
 ):
     url, body = shard
     (tmp_path / "another cache").mkdir()
-    daemon.service.blocks_folder = tmp_path / folder
+    daemon.service.blocks_folders = [tmp_path / folder]
     for _ in range(3):
         assert read_through(relayed, url) == body
     assert relay.count(LOCATE) == locates

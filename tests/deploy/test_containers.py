@@ -66,7 +66,7 @@ def test_a_pods_ports_probes_and_volume_are_the_daemons(kind, tmp_path):
     probes = [value["httpGet"] for name, value in container.items() if name.endswith("Probe")]
     assert {probe["port"] for probe in probes} == {"metrics"}
     assert {probe["path"] for probe in probes} == NativeFront.probes
-    assert {"name": "cache", "mountPath": str(settings.service.cache_dir)} in container[
+    assert {"name": "cache", "mountPath": str(settings.service.cache_dirs[0])} in container[
         "volumeMounts"
     ]
 

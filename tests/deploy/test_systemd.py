@@ -129,11 +129,11 @@ def test_the_sample_config_holds_as_it_is_and_with_every_line_turned_on(tmp_path
     sample = DEPLOY / "systemd" / "cacheproxy.toml"
     environment = {"CACHE_DIRECTORY": "/var/cache/cacheproxy"}
     settings = settings_from(f"--config={sample}", environment=environment)
-    assert settings.service.cache_dir == Path("/var/cache/cacheproxy")
+    assert settings.service.cache_dirs == (Path("/var/cache/cacheproxy"),)
 
     (tmp_path / "all.toml").write_text(re.sub(r"(?m)^#(?=\w)", "", sample.read_text()))
     settings = settings_from(f"--config={tmp_path / 'all.toml'}", environment=environment)
-    assert settings.service.cache_dir == Path("/mnt/ssd/cacheproxy")
+    assert settings.service.cache_dirs == (Path("/mnt/ssd/cacheproxy"),)
     assert (settings.listen.parent, settings.socket_mode) == (Path("/run/cacheproxy"), 0o660)
 
 

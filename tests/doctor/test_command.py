@@ -1,5 +1,7 @@
 """The doctor against the simulated bucket. The tests assert its verdicts, and no speed."""
 
+import shutil
+
 import pytest
 
 from cacheproxy._cli import main
@@ -172,3 +174,12 @@ def test_a_pattern_that_finds_too_little_is_explained(doctor, bucket):
 def test_bad_urls_are_bad_usage(urls, capsys):
     assert main(["doctor", *urls]) == 2
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_two_cache_folders_on_one_disk_have_its_room_once(doctor, bucket, monkeypatch, tmp_path):
+    monkeypatch.setattr("cacheproxy._doctor.probe.CONCURRENCIES", CONCURRENCIES[:1])
+    fill(bucket, 10, 1000)
+    code, report = doctor(bucket.url("train/"), *(f"--cache-dir={tmp_path}/{it}" for it in "ab"))
+    assert (code, f"{tmp_path}/a, {tmp_path}/b" in report["machine"]["cache_dir"]) == (0, True)
+    free_bytes = shutil.disk_usage(tmp_path).free
+    assert report["machine"]["room_bytes"] == pytest.approx(free_bytes, rel=0.2)

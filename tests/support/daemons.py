@@ -194,14 +194,17 @@ def audit(service) -> list[str]:
     """What is amiss, for a service that has nothing to do."""
     cache, space, usage = service.cache, service.cache.space, service.usage()
     blocks = [cache.table.block(slot) for slot, it in enumerate(cache.table.file_ids) if it]
-    files = [*blocks, *cache.volume.undeleted]
+    files = [*blocks, *(file for volume in cache.volume for file in volume.undeleted)]
     places = cache.eviction.places(1)
-    charged_bytes = sum(space.charge(file.url, file.length) for file in files)
+    charged_bytes = sum(
+        cache.volume[file.disk].space.charge(file.url, file.length) for file in files
+    )
     surplus = {
         "checks and fills": usage.fills,
         "bytes of memory": usage.fill_memory_bytes,
         "reserved bytes": space.reserved_bytes,
-        "open files": cache.volume.open_counts.total(),
+        "open files": sum(volume.open_counts.total() for volume in cache.volume),
+        "bytes reserved on a disk": sum(volume.space.reserved_bytes for volume in cache.volume),
         "waiting readers": service.counters.blocked.waiting,
         "miscounted blocks": cache.blocks - len(blocks),
         "unranked blocks": sum(places[block.slot] < 0 for block in blocks),

@@ -56,7 +56,7 @@ class BlockStore:
     def read_now(self, block: Block) -> memoryview | None:
         """A small block, checksummed. None if that would wait for the disk, or fails."""
         try:
-            return self._files.read_small(block)
+            return self._files[block.disk].read_small(block)
         except (OSError, DamagedBlockError):
             self.mark_unverified(block)
             return None
@@ -68,14 +68,14 @@ class BlockStore:
         self.is_verified_through(block, fd)
         if count > SMALL_BYTES:
             count = SMALL_BYTES - offset % CHUNK_BYTES
-        read = partial(self._files.read_part, block, offset, count, crcs)
-        return await self._volume.read_by(read, count)
+        read = partial(self._files[block.disk].read_part, block, offset, count, crcs)
+        return await self._volume[block.disk].read_by(read, count)
 
     async def may_send_file(self, block: Block, fd: int, count: int) -> bool:
         if self.is_verified_through(block, fd) and self._table.verified[block.slot] < _GRANTED:
             return True
         # From the disk, a range should not cost its whole block each time.
-        if block in self._running_crcs and not self._files.is_in_memory(fd, block):
+        if block in self._running_crcs and not self._files[block.disk].is_in_memory(fd, block):
             return False
         await self.verify(block, fd, for_parts=count < block.length)
         return self.is_verified_through(block, fd)
@@ -96,13 +96,13 @@ class BlockStore:
 
     def is_verified_through(self, block: Block, fd: int) -> bool:
         """For a file that the daemon has open."""
-        if self._is_recent(block) and self._files.is_unchanged_in_memory(fd, block):
+        if self._is_recent(block) and self._files[block.disk].is_unchanged_in_memory(fd, block):
             return True
         self.mark_unverified(block)
         return False
 
     def is_resident(self, block: Block) -> bool:
-        if not (is_resident := self._files.is_resident(block)):
+        if not (is_resident := self._files[block.disk].is_resident(block)):
             self.mark_unverified(block)
         return is_resident
 
@@ -110,11 +110,12 @@ class BlockStore:
         """Checksum the whole file. Raises ``OSError`` and ``DamagedBlockError``."""
         self.mark_unverified(block)
         began_at = self._clock()
-        crcs = await self._volume.on_a_thread(partial(self._files.verify, block, for_parts))
+        volume = self._volume[block.disk]
+        crcs = await volume.on_a_thread(partial(volume.files.verify, block, for_parts))
         if crcs:
             self._running_crcs[block] = crcs
         self._mark_verified(block, began_at)
-        if not self._has_warned and not self._files.is_in_memory(fd, block):
+        if not self._has_warned and not self._files[block.disk].is_in_memory(fd, block):
             self._has_warned = True
             log.warning(
                 "a block that was just read does not show in the page cache. While that lasts "
@@ -127,16 +128,16 @@ class BlockStore:
         """Those that prove damaged leave the cache."""
         has_hinted = False
         for start in range(0, len(blocks), _FILES_AT_ONCE):
-            if not self._volume.is_healthy:
-                return
             some, now = blocks[start : start + _FILES_AT_ONCE], self._clock()
+            if not self._volume.is_healthy:
+                some = [block for block in some if self._volume[block.disk].is_healthy]
             if not (rest := [block for block in some if not self._verify_at_once(block, now)]):
                 await asyncio.sleep(0)
                 continue
             if not has_hinted and rest[0].length <= SMALL_BYTES:
                 # Its file has left the page cache, and then the next ones have too.
                 has_hinted = True
-                await self._volume.bring_in([block.file_id for block in blocks[start:]])
+                await self._volume.bring_in(blocks[start:])
             await asyncio.gather(*map(self._open_and_verify, rest))
 
     def _period(self, now: float) -> int:
@@ -158,7 +159,9 @@ class BlockStore:
             self._table.verified[block.slot] = period
 
     def _verify_at_once(self, block: Block, now: float) -> bool:
-        if is_sound := block.length <= SMALL_BYTES and self._files.is_sound_and_sealed(block):
+        if is_sound := block.length <= SMALL_BYTES and self._files[block.disk].is_sound_and_sealed(
+            block
+        ):
             self._mark_verified(block, now)
         return is_sound
 
@@ -168,6 +171,6 @@ class BlockStore:
             try:
                 await self.verify(block, fd)
             finally:
-                self._volume.close(block.file_id, fd)
+                self._volume.close(block, fd)
         except (OSError, DamagedBlockError) as error:
             self._cache.note_unreadable(block, error)

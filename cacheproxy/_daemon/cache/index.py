@@ -12,10 +12,12 @@ from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from math import ceil
 from operator import attrgetter
 from weakref import WeakValueDictionary
 
 from cacheproxy._daemon.blocks import Block, CachedObject, Evidence, StoredFile, block_span
+from cacheproxy._daemon.cache.catalogues import Catalogues
 from cacheproxy._daemon.cache.names import Names, info_in, url_in
 from cacheproxy._daemon.cache.persistence import Persistence
 from cacheproxy._daemon.cache.table import Table
@@ -23,10 +25,10 @@ from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.model import Entry, ObjectInfo, url_of
 from cacheproxy._daemon.policy.eviction import EvictionPolicy, Priority
 from cacheproxy._daemon.policy.plan import Expected, Job
-from cacheproxy._daemon.store.catalogue import Catalogue
 from cacheproxy._daemon.store.files import DamagedBlockError
 from cacheproxy._daemon.store.rows import Part, Row, digest_of
 from cacheproxy._daemon.store.volume import Volume
+from cacheproxy._daemon.store.volumes import Volumes
 from cacheproxy._daemon.tasks import ends_within
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.urls import shown
@@ -61,8 +63,7 @@ class Reservation:
 class CacheIndex:
     def __init__(
         self,
-        volume: Volume,
-        catalogue: Catalogue,
+        volume: Volumes,
         names: Names,
         counters: Counters,
         clock: Callable[[], float],
@@ -71,12 +72,14 @@ class CacheIndex:
     ) -> None:
         self.names = names
         # Others only read it.
-        self.table = Table(names.affixes_in)
+        self.table = Table(names.affixes_in, len(volume.files))
         self.volume = volume
         self.space = volume.space
         self.eviction = EvictionPolicy(self.table.block, clock(), planned=planned)
-        self.persistence = Persistence(self.table, self._row_at, catalogue, volume.note_error)
-        # Clear while nobody knows how much the folder holds.
+        self.persistence = Catalogues(
+            [Persistence(self.table, self._row_at, it.number, it.note_error) for it in volume]
+        )
+        # Clear while nobody knows how much the folders hold.
         self.admitting = asyncio.Event()
         # Told when a block goes that a job has yet to read.
         self.on_loss: Callable[[], None] = lambda: None
@@ -144,6 +147,9 @@ class CacheIndex:
     def stored_objects(self) -> int:
         return self.table.small_objects + len(self._objects) - len(self._bare)
 
+    def bare_urls(self) -> list[str]:
+        return list(self._bare)
+
     def insert(self, cached: CachedObject) -> None:
         """Take in an object that has no blocks yet, and no other version here."""
         if self.on_overtaken is not None:
@@ -200,7 +206,8 @@ class CacheIndex:
         One that is of no use by now is deleted. Gives the block that has those bytes.
         """
         span = range(start, start + file.length)
-        if (known := cached.covering(span)) is not None or not self.is_current(cached):
+        is_of_use = self.is_current(cached) and self.volume[file.disk].is_present
+        if (known := cached.covering(span)) is not None or not is_of_use:
             self.volume.delete(file)
             return known
         self._bare.pop(url := cached.url, None)
@@ -212,24 +219,24 @@ class CacheIndex:
             block = self.table.add_part(file, start, is_extent=is_extent)
         cached.add(block)
         self.eviction.add(block, self._clock(), job, read, prefetched=prefetched)
-        self.persistence.note_change(block.slot)
+        self.persistence[block.disk].note_change(block.slot)
         for extent in () if block.is_extent else cached.extents(block.index):
             self._delete(extent, cached, is_loss=False)
         return block
 
-    def move_to_joined(self, cached: CachedObject, block: Block, file_id: int) -> Block:
+    def move_to_joined(self, cached: CachedObject, block: Block, file_id: int, disk: int) -> Block:
         """Its bytes have been copied to their place in that file. It keeps its slot and rank."""
-        self.persistence.note_removal(block)
+        self.persistence[block.disk].note_removal(block)
         self.volume.delete(block)
-        self.space.take(block.url, block.length)
-        cached.add(stretch := self.table.move_to_joined(block, file_id))
+        self.volume[disk].space.take(block.url, block.length)
+        cached.add(stretch := self.table.move_to_joined(block, file_id, disk))
         if cached.is_joined:
             self._save(cached)
         return stretch
 
-    def restore(self, shard: int, rows: list[Row], places: "array[int]") -> int:
-        """Take in rows of new names, all with a ``part`` or none. Gives their charge."""
-        slots = self.table.load(shard, rows)
+    def restore(self, shard: int, disk: int, rows: list[Row], places: "array[int]") -> int:
+        """Take in rows that the index lacks, all with a ``part`` or none. Gives their charge."""
+        slots = self.table.load(shard, disk, rows)
         lengths = self.table.lengths[slots.start :]
         self.eviction.restore(slots, places, sum(lengths))
         for slot, row in zip(slots, rows if rows[0].part else (), strict=False):
@@ -237,7 +244,7 @@ class CacheIndex:
         chars = map(attrgetter("url_chars"), rows)
         if self.names.has_foreign:
             chars = map(len, map(self.names.name_in, rows))
-        return self.space.take_all(sum(chars), lengths)
+        return self.volume[disk].space.take_all(sum(chars), lengths)
 
     def drop(self, cached: CachedObject) -> None:
         if self.is_current(cached):
@@ -268,25 +275,29 @@ class CacheIndex:
         # A block that was evicted during the read is simply gone.
         if not self.holds(block):
             return
+        volume = self.volume[block.disk]
         if isinstance(error, TimeoutError) or getattr(error, "errno", None) in _SHORTAGES:
-            self._counters.disk_errors += 1
-            return  # The file itself is not at fault.
-        if isinstance(error, DamagedBlockError | FileNotFoundError):
+            volume.count_error()
+            # The file itself is not at fault, and goes only if another disk can have its bytes.
+            if not (isinstance(error, TimeoutError) and volume.has_stand_in):
+                return
+        elif isinstance(error, DamagedBlockError | FileNotFoundError):
             self._counters.damaged_blocks += 1
             if self._counters.damaged_blocks.bit_count() == 1:
                 log.warning("dropped a damaged block of %s", shown(block.url))
         else:
-            self.volume.note_error(error)
-        if (cached := self.drop_block(block)) is not None and not self.is_current(cached):
-            # Its reader fetches it again, and only a current version is stored.
-            self.insert(cached)
+            volume.note_error(error)
+        self._drop_lost(block)
 
-    def make_room(self, charge: int, priority: Priority, files: int = 1) -> bool:
+    def make_room(
+        self, charge: int, priority: Priority, files: int = 1, on: Volume | None = None
+    ) -> bool:
+        """With ``on``, that very disk must have the room."""
         space = self.space
         if not self.admitting.is_set() or charge > space.limit_bytes:
             return False
         for _ in range(_MOST_VICTIMS):
-            if space.fits(charge, files):
+            if space.fits(charge, files) and (on is None or on.space.fits(charge, files)):
                 return True
             if not self._evict_for(priority):
                 break
@@ -296,6 +307,37 @@ class CacheIndex:
         """Evict toward a limit that has shrunk. True if there is more to do."""
         return all(self.space.is_over and self._evict_for(Priority()) for _ in range(most))
 
+    async def shed(self, disk: int) -> None:
+        """Evict from one disk that is over its own limit: the oldest of each turn's blocks."""
+        space, now = self.volume[disk].space, self._clock()
+        share = 1 - min(
+            space.limit_bytes / (space.used_bytes or 1), space.limit_files / (space.files or 1)
+        )
+        for slots in self.table.turns():
+            if not space.is_over:
+                return
+            blocks = list(map(self.table.block, self.table.slots_on(disk, slots)))
+            blocks.sort(
+                key=lambda it: (self.eviction.is_due(it), -self.eviction.unused_for_s(it, now))
+            )
+            for block in filter(self.holds, blocks[: ceil(share * len(blocks))]):
+                self._evict(block)
+            await asyncio.sleep(0)
+
+    async def drop_disk(self, disk: int) -> None:
+        """Its blocks are lost, so that a job fetches again those that it has yet to read."""
+        for slots in self.table.turns() if self.table.blocks_on(disk) else ():
+            blocks = list(map(self.table.block, self.table.slots_on(disk, slots)))
+            for block in filter(self.holds, blocks):
+                self._drop_lost(block)
+            await asyncio.sleep(0)
+
+    async def distrust_all(self) -> None:
+        """Have each object checked at the origin before it is served again."""
+        async for urls in self.urls_under(""):
+            for cached in filter(None, map(self.get, urls)):
+                self.note_check(cached, 0.0)
+
     async def write_file(
         self, url: str, body: bytes | bytearray, priority: Priority | None = None
     ) -> StoredFile | None:
@@ -304,7 +346,7 @@ class CacheIndex:
             await ends_within(_ADMISSION_PATIENCE_S, self.admitting.wait())
         charge = self.space.charge(url, len(body))
         if self.volume.takes_writes and self.make_room(charge, priority or Priority()):
-            return await self.volume.write(url, body)
+            return await self.volume.write(url, body, charge)
         return None
 
     async def settle(self) -> bool:
@@ -327,11 +369,19 @@ class CacheIndex:
         victim = self.eviction.victim(priority, self.space.limit_bytes, self._clock())
         if victim is None:
             return False
-        for block in self._sharing_file(victim):
-            self._counters.evicted_blocks += 1
-            self._counters.evicted_bytes += block.length
-        self.drop_block(victim, for_room=True)
+        self._evict(victim)
         return True
+
+    def _evict(self, block: Block) -> None:
+        for each in self._sharing_file(block):
+            self._counters.evicted_blocks += 1
+            self._counters.evicted_bytes += each.length
+        self.drop_block(block, for_room=True)
+
+    def _drop_lost(self, block: Block) -> None:
+        if (cached := self.drop_block(block)) is not None and not self.is_current(cached):
+            # Its reader fetches it again, and only a current version is stored.
+            self.insert(cached)
 
     def _sharing_file(self, block: Block) -> list[Block]:
         if not block.is_joined:
@@ -352,7 +402,7 @@ class CacheIndex:
         self.eviction.remove(block)
         if cached is not None:
             cached.remove(block)
-        self.persistence.note_removal(block)
+        self.persistence[block.disk].note_removal(block)
         self.table.remove(block)
         self.volume.delete(block)
 
@@ -363,7 +413,7 @@ class CacheIndex:
 
     def _save(self, cached: CachedObject) -> None:
         for block in cached.blocks():
-            self.persistence.note_change(block.slot)
+            self.persistence[block.disk].note_change(block.slot)
 
     def _row_at(self, slot: int) -> Row | None:
         """A joined file's row is its first block's, once the file is whole."""

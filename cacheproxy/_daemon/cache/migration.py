@@ -36,8 +36,12 @@ class _DiskFailedError(Exception):
 
 
 class Migration:
-    def __init__(self, cache: CacheIndex, old: OldFolder, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, cache: CacheIndex, disk: int, old: OldFolder, clock: Callable[[], float]
+    ) -> None:
         self._cache = cache
+        self._volume = cache.volume[disk]
+        self._persistence = cache.persistence[disk]
         self._old = old
         self._clock = clock
         self._is_needed = False
@@ -50,7 +54,7 @@ class Migration:
 
     async def open(self) -> bool:
         """Whether there is anything to move."""
-        self._is_needed = await asyncio.to_thread(self._old.exists)
+        self._is_needed = await self._volume.in_the_background(self._old.exists)
         if self._is_needed:
             log.info("moving the cache folder to format 2, while it is served")
             await self._call(self._old.open)
@@ -71,7 +75,7 @@ class Migration:
     async def look_up(self, urls: list[str]) -> None:
         if self._is_needed:
             moving = self._tasks.spawn(self._try(self._keys(urls)))
-            await ends_within(_LOOK_UP_PATIENCE_S, asyncio.shield(moving))
+            await ends_within(_LOOK_UP_PATIENCE_S, self._persistence.unless_stalled(moving))
 
     async def load_under(self, prefix: str) -> None:
         keys = self._old.keys()
@@ -85,7 +89,7 @@ class Migration:
             objects = await self._call(lambda: self._old.present(self._old.get(some))) or ()
             counted_bytes += sum(self._charge(it, index) for it in objects for index, _ in it.files)
         self._counted_bytes = counted_bytes
-        self._cache.space.count(counted_bytes)
+        self._volume.space.count(counted_bytes)
 
     async def run(self) -> None:
         if not self._is_needed:
@@ -101,12 +105,12 @@ class Migration:
             self._is_needed = False
             self._forgotten.clear()
             await self._call(self._old.remove)
-        self._cache.space.count(-(self._counted_bytes or 0))
+        self._volume.space.count(-(self._counted_bytes or 0))
         log.info("the cache folder has format 2")
 
     async def close(self) -> None:
         await self._tasks.close()
-        if self._is_needed:
+        if self._is_needed and not self._persistence.is_stalled:
             await ends_within(_REST_AFTER_ERROR_S, self._call(self._old.database.close))
 
     def _keys(self, urls: Iterable[str]) -> list[_Key]:
@@ -129,7 +133,7 @@ class Migration:
         objects = list({(it.tag, it.url): it for it in objects}.values())
         blocks = [(each, *file) for each in objects for file in each.files]
         # What is on the disk twice is kept within the room for the catalogue's journal.
-        most_bytes, batch, batch_bytes = self._cache.space.journal_bytes // 2, [], 0
+        most_bytes, batch, batch_bytes = self._volume.space.journal_bytes // 2, [], 0
         for at, block in enumerate(blocks, 1):
             batch.append(block)
             batch_bytes += self._charge(*block[:2])
@@ -146,12 +150,12 @@ class Migration:
         bodies = await self._call(read_all, must=True) or [None] * len(blocks)
         found = [(it, at, body) for (it, at, _), body in zip(blocks, bodies, strict=True)]
         kept = await asyncio.gather(*(self._keep(*each) for each in found))
-        if not all(kept) or not await self._cache.persistence.save():
+        if not all(kept) or not await self._persistence.save():
             raise _DiskFailedError
         await self._call(self._old.delete, [file for _, _, file in blocks], [], must=True)
         if self._counted_bytes is not None:
             freed_bytes = sum(self._charge(it, at) for it, at, body in found if body is not None)
-            self._cache.space.count(-min(freed_bytes, self._counted_bytes))
+            self._volume.space.count(-min(freed_bytes, self._counted_bytes))
             self._counted_bytes = max(0, self._counted_bytes - freed_bytes)
 
     async def _keep(self, old: OldObject, index: int, body: bytes | None) -> bool:
@@ -159,13 +163,14 @@ class Migration:
         cache, name = self._cache, self._cache.names.name_of(old.tag, old.url)
         if body is None or index >= block_count(old.info.size) or not self._is_wanted(old, name):
             return True
-        if (file := await cache.volume.write(name, body)) is None:
+        if not self._volume.is_present or (file := await self._volume.write(name, body)) is None:
             return False
         if not self._is_wanted(old, name):
-            cache.volume.delete(file)
+            self._volume.delete(file)
             return True
         if (cached := cache.get(name)) is None:
             checked_at = old.checked_at if old.checked_at <= self._clock() else LONG_AGO
+            checked_at = 0.0 if self._persistence.is_distrusted else checked_at
             cache.insert(cached := CachedObject(name, old.info, checked_at))
         if cached.size > BLOCK_BYTES:
             cached.evidence = cached.evidence or Evidence(
@@ -188,15 +193,15 @@ class Migration:
         return is_same and name not in self._forgotten
 
     def _charge(self, old: OldObject, index: int) -> int:
-        return self._cache.space.charge(old.url, max(0, block_length(old.info.size, index)))
+        return self._volume.space.charge(old.url, max(0, block_length(old.info.size, index)))
 
     async def _call(self, work: Callable[..., T], *arguments: Any, must: bool = False) -> T | None:
         """None if the old catalogue is damaged: what it named is lost, as it was in format 1."""
         try:
-            return await self._cache.persistence.on_its_thread(work, *arguments)
+            return await self._persistence.on_its_thread(work, *arguments)
         except FAILURES as error:
             if is_passing(error):
-                self._cache.volume.note_error(error)
+                self._volume.note_error(error)
                 if must:
                     raise _DiskFailedError from error
             return None

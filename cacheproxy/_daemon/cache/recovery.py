@@ -5,6 +5,7 @@ new blocks are admitted at once. Otherwise they wait until every row is in and e
 """
 
 import asyncio
+import time
 from array import array
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
@@ -12,91 +13,163 @@ from contextlib import suppress
 from functools import partial
 from itertools import compress
 from operator import attrgetter
+from typing import TypeVar
 
 from cacheproxy._daemon.blocks import Block, StoredFile
+from cacheproxy._daemon.cache.catalogues import new_stamp
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.cache.migration import Migration
 from cacheproxy._daemon.cache.names import info_in, url_in
 from cacheproxy._daemon.policy.freshness import LONG_AGO
-from cacheproxy._daemon.store.catalogue import Recency, Summary
+from cacheproxy._daemon.store.catalogue import Recency, Standing, Summary
 from cacheproxy._daemon.store.files import SUBFOLDERS
 from cacheproxy._daemon.store.format1 import OldFolder
 from cacheproxy._daemon.store.rows import SHARDS, Row, blocks_in, digest_of, shard_of
-from cacheproxy._daemon.tasks import Tasks, ends_within
+from cacheproxy._daemon.tasks import Tasks
 
-_LOOK_UP_PATIENCE_S = 5.0
+T = TypeVar("T")
+
+_SWEEP_PATIENCE_S = 10.0
+# Of one shard, while its disk hangs. Beyond this, all its rows pass for out of date.
+_MOST_OVERTAKEN = 2048
 _FILES_A_TURN = 256
 
 
 async def drop_vanished(cache: CacheIndex, urls: Iterable[str]) -> None:
     """Take out of the index those blocks of these objects whose files someone has deleted."""
     blocks = [block for url in urls for block in cache.blocks_of(url)]
-    # A disk that fails tells nothing of its files, and their readers will cope.
-    with suppress(OSError):
-        for start in range(0, len(blocks), _FILES_A_TURN):
-            some = blocks[start : start + _FILES_A_TURN]
-            look = partial(cache.volume.files.missing, [block.file_id for block in some])
-            missing = await cache.volume.on_a_thread(look)
-            _drop_missing(cache, [block for block in some if block.file_id in missing])
+    for volume in cache.volume:
+        own = [block for block in blocks if block.disk == volume.number]
+        # A disk that fails tells nothing of its files, and their readers will cope.
+        with suppress(OSError):
+            for start in range(0, len(own), _FILES_A_TURN):
+                some = own[start : start + _FILES_A_TURN]
+                look = partial(volume.files.missing, [block.file_id for block in some])
+                missing = await volume.on_a_thread(look)
+                _drop_missing(cache, [block for block in some if block.file_id in missing])
 
 
 class Recovery:
+    """Of all disks. One that hangs or has vanished is not waited for."""
+
     def __init__(
-        self, cache: CacheIndex, old: OldFolder, tasks: Tasks, clock: Callable[[], float]
+        self, cache: CacheIndex, old: list[OldFolder], tasks: Tasks, clock: Callable[[], float]
     ) -> None:
         self.loaded = asyncio.Event()
         self.is_loading = True
-        self.knows_usage = False
+        self.disks = [DiskRecovery(cache, *each, tasks, clock) for each in enumerate(old)]
         self._cache = cache
-        self._persistence = cache.persistence
-        self._catalogue = cache.persistence.catalogue
         self._tasks = tasks
-        self._clock = clock
-        self._migration = Migration(cache, old, clock)
-        self._unloaded_bytes = 0
-        self._loading: dict[int, asyncio.Task[None]] = {}
-        # By shard, until it is loaded: the digests of the names whose rows are out of date.
-        self._overtaken: defaultdict[int, set[int]] = defaultdict(set)
+        self._loading: list[DiskRecovery] = []
 
-    async def open(self) -> None:
-        cache, persistence = self._cache, self._persistence
-        await persistence.call(self._catalogue.open)
-        await persistence.save()  # Replaces a catalogue that would not open.
-        persistence.unloaded = self._catalogue.shards()
-        persistence.catch_up, cache.on_overtaken = self._catch_up, self._note_overtaken
-        summary = await persistence.call(self._catalogue.take_summary)
-        if summary is None and not await asyncio.to_thread(cache.volume.files.subfolders):
-            summary = Summary(0)
-        if not await self._migration.open() and summary is not None:
-            self.knows_usage, self._unloaded_bytes = True, summary.used_bytes
-            cache.space.count(self._unloaded_bytes)
+    def take_stock(self) -> None:
+        self._loading = [it for it in self.disks if it.is_loading and it.has_begun]
+        self._cache.on_overtaken = self._note_overtaken if self._loading else None
+        self.is_loading = not all(disk.is_held_up for disk in self._loading)
+        # With no disk to go on with, the index is as far from loaded as ever.
+        self.is_loading |= len(self._loading) == len(self.disks)
+        if self.is_loading:
+            self.loaded.clear()
+        else:
+            self.loaded.set()
 
     async def look_up(self, urls: Iterable[str]) -> None:
         """Bring these objects into the index ahead of their turn."""
         urls = list(urls)
-        loads = self._start_loads({shard_of(digest_of(url)) for url in urls})
-        # On a disk that hangs, they pass for absent.
-        if not loads or await ends_within(_LOOK_UP_PATIENCE_S, asyncio.wait(loads)):
-            await self._migration.look_up(urls)
+        shards = {shard_of(digest_of(url)) for url in urls}
+        loads = [(disk, disk.start_loads(shards)) for disk in self._loading]
+        for disk in [disk for disk, its in loads if await disk.wait_for(its)]:
+            await disk.migration.look_up(urls)
+
+    async def load_rows(self) -> None:
+        for disk in self._loading:
+            await disk.wait_for([self._tasks.spawn(disk.load_rows())])
 
     async def load_under(self, prefix: str) -> None:
         """Bring every object whose URL starts like this into the index."""
-        await self._load_rows()
-        await self._migration.load_under(prefix)
+        await self.load_rows()
+        for disk in self._loading:
+            await disk.wait_for([self._tasks.spawn(disk.migration.load_under(prefix))])
+
+    def _note_overtaken(self, url: str, is_forgotten: bool) -> None:
+        for disk in self._loading:
+            disk.note_overtaken(url, is_forgotten)
+
+
+class DiskRecovery:
+    def __init__(
+        self, cache: CacheIndex, disk: int, old: OldFolder, tasks: Tasks, clock: Callable[[], float]
+    ) -> None:
+        self.has_begun = False
+        self.is_loading = True
+        self.knows_usage = False
+        self.migration = Migration(cache, disk, old, clock)
+        self._cache = cache
+        self._disk = disk
+        self._volume = cache.volume[disk]
+        self._persistence = cache.persistence[disk]
+        self._tasks = tasks
+        self._clock = clock
+        self._unloaded_bytes = 0
+        self._loading: dict[int, asyncio.Task[None]] = {}
+        self._sweeping_since: float | None = None
+        # By shard, until it is loaded: the digests of the names whose rows are out of date.
+        self._overtaken: defaultdict[int, set[int]] = defaultdict(set)
+
+    @property
+    def is_held_up(self) -> bool:
+        since = self._sweeping_since
+        is_stuck = since is not None and time.monotonic() - since > _SWEEP_PATIENCE_S
+        return is_stuck or self._persistence.is_stalled or not self._volume.is_healthy
+
+    async def open(self) -> None:
+        persistence, volume = self._persistence, self._volume
+        catalogue, standing = persistence.catalogue, Standing()
+        if await persistence.call(catalogue.open):
+            saved = await persistence.call(catalogue.standing)
+            standing = saved or standing
+        persistence.stamps, persistence.mounts = standing.stamps, standing.mounts
+        persistence.is_distrusted = standing.is_distrusted
+        await persistence.save()  # Replaces a catalogue that would not open.
+        persistence.unloaded, persistence.catch_up = catalogue.shards(), self._catch_up
+        summary = await persistence.call(catalogue.take_summary)
+        if summary is None and not await volume.in_the_background(volume.files.subfolders):
+            summary = Summary(0)
+        is_old = await self.migration.open()
+        if not persistence.stamps and (is_old or persistence.unloaded):
+            # It was filled apart from any other disk.
+            persistence.stamps = [new_stamp()]
+        if not is_old and summary is not None:
+            self.knows_usage, self._unloaded_bytes = True, summary.used_bytes
+
+    def begin(self) -> None:
+        """From now on it is told of what overtakes its rows."""
+        self.has_begun = True
+        self._volume.space.count(self._unloaded_bytes)
+        for url in self._cache.bare_urls():
+            self.note_overtaken(url, is_forgotten=False)
+
+    async def wait_for(self, loads: list[asyncio.Task[None]]) -> bool:
+        """False on a disk that hangs, whose objects then pass for absent."""
+        for load in loads:
+            if not await self._persistence.unless_stalled(load):
+                # It is not told of all that is learned about them meanwhile.
+                self._persistence.is_distrusted = True
+                return False
+        return True
 
     async def load(self, on_usage: Callable[[], Awaitable[None]]) -> None:
         """``on_usage`` is told once it is known how much the folder holds."""
-        await self._load_rows()
+        await self.load_rows()
         await self.reconcile()
-        self._cache.space.count(-self._unloaded_bytes)
+        self._volume.space.count(-self._unloaded_bytes)
         self._unloaded_bytes = 0
-        await self._migration.count()
+        await self.migration.count()
         self.knows_usage = True
         await on_usage()
-        await self._migration.run()
-        self._persistence.catch_up = self._cache.on_overtaken = None
-        self.is_loading = False
-        self.loaded.set()
+        await self.migration.run()
+        self._persistence.catch_up = None
+        self.is_loading = self._persistence.is_distrusted = False
 
     async def reconcile(self) -> None:
         """Delete the files that have no block, and drop the blocks that have no file."""
@@ -104,65 +177,83 @@ class Recovery:
         file_ids: list[array[int]] = [array("Q") for _ in range(SUBFOLDERS)]
         appends = [each.append for each in file_ids]
         for slots in table.turns():
-            for file_id in filter(None, table.file_ids[slots.start : slots.stop]):
+            is_own = map(self._disk.__eq__, table.disks[slots.start : slots.stop])
+            for file_id in filter(None, compress(table.file_ids[slots.start : slots.stop], is_own)):
                 appends[file_id % SUBFOLDERS](file_id)
             await asyncio.sleep(0)
         missing: set[int] = set()
-        present = await asyncio.to_thread(cache.volume.files.subfolders)
+        present = await self._watched(self._volume.files.subfolders)
         for number in {*present, *compress(range(SUBFOLDERS), file_ids)}:
             try:
-                missing.update(await asyncio.to_thread(self._sweep, number, file_ids[number]))
+                missing.update(await self._watched(self._sweep, number, file_ids[number]))
             except OSError as error:
-                cache.volume.note_error(error)
+                self._volume.note_error(error)
             del file_ids[number][:]
         for slots in table.turns() if missing else ():
-            is_missing = map(missing.__contains__, table.file_ids[slots.start : slots.stop])
-            _drop_missing(cache, list(map(table.block, compress(slots, is_missing))))
+            own = table.slots_on(self._disk, slots)
+            is_missing = map(missing.__contains__, map(table.file_ids.__getitem__, own))
+            _drop_missing(cache, list(map(table.block, compress(own, is_missing))))
             await asyncio.sleep(0)
 
-    async def save(self) -> None:
+    async def save(self, places: Callable[[], "array[int]"]) -> None:
         """For a stop, once nothing changes any more."""
-        cache, call = self._cache, self._persistence.call
-        is_settled = await cache.settle() and await self._persistence.flush()
-        await self._migration.close()
-        if not is_settled or self.is_loading or cache.space.files != cache.blocks:
-            return
-        places = cache.eviction.places(cache.volume.new_id())
-        used_shards = compress(range(SHARDS), cache.table.blocks_by_shard)
-        for shard in used_shards if cache.eviction.has_used_any else ():
-            slots = cache.table.slots(shard)
-            file_ids = list(map(cache.table.file_ids.__getitem__, slots))
-            await call(
-                self._catalogue.put_recency, shard, Recency(file_ids, [places[it] for it in slots])
-            )
-        await call(self._catalogue.put_summary, Summary(cache.space.used_bytes))
+        await self._persistence.unless_stalled(self._tasks.spawn(self._save(places)))
+        await self.migration.close()
 
-    def _note_overtaken(self, url: str, is_forgotten: bool) -> None:
+    async def _save(self, places: Callable[[], "array[int]"]) -> None:
+        table, space, call = self._cache.table, self._volume.space, self._persistence.call
+        catalogue = self._persistence.catalogue
+        is_settled = not (self._volume.is_stalled or self._volume.has_deletions_pending)
+        if not await self._persistence.flush() or not is_settled or self.is_loading:
+            return
+        if space.files != table.blocks_on(self._disk):
+            return
+        used_shards = compress(range(SHARDS), table.block_counts[self._disk])
+        for shard in used_shards if self._cache.eviction.has_used_any else ():
+            slots = table.slots(shard, self._disk)
+            columns = (list(map(it.__getitem__, slots)) for it in (table.file_ids, places()))
+            await call(catalogue.put_recency, shard, Recency(*columns))
+        await call(catalogue.put_summary, Summary(space.used_bytes))
+
+    async def _watched(self, work: Callable[..., T], *arguments: object) -> T:
+        self._sweeping_since = time.monotonic()
+        try:
+            return await self._volume.in_the_background(work, *arguments)
+        finally:
+            self._sweeping_since = None
+
+    def note_overtaken(self, url: str, is_forgotten: bool) -> None:
         if shard_of(digest := digest_of(url_in(url))) in self._persistence.unloaded:
-            self._overtaken[shard_of(digest)].add(digest)
+            overtaken = self._overtaken[shard_of(digest)]
+            if len(overtaken) < _MOST_OVERTAKEN:
+                overtaken.add(digest)
         if is_forgotten:
-            self._migration.forget(url)
+            self.migration.forget(url)
 
     async def _catch_up(self) -> bool:
-        if loads := self._start_loads(set(self._overtaken)):
+        if loads := self.start_loads(set(self._overtaken)):
             await asyncio.wait(loads)
-        return await self._migration.catch_up()
+        return await self.migration.catch_up()
 
-    async def _load_rows(self) -> None:
+    async def load_rows(self) -> None:
         for shard in sorted(self._persistence.unloaded):
-            for load in self._start_loads({shard}):
+            for load in self.start_loads({shard}):
                 await asyncio.shield(load)
 
-    def _start_loads(self, shards: set[int]) -> list[asyncio.Task[None]]:
+    def start_loads(self, shards: set[int]) -> list[asyncio.Task[None]]:
         wanted = shards & self._persistence.unloaded
         for shard in wanted - self._loading.keys():
             self._loading[shard] = self._tasks.spawn(self._load_shard(shard))
         return [self._loading[shard] for shard in wanted]
 
     async def _load_shard(self, shard: int) -> None:
-        cache = self._cache
+        cache, persistence = self._cache, self._persistence
         try:
-            if (found := await self._persistence.call(self._catalogue.read, shard)) is None:
+            read = persistence.catalogue.read
+            found = await persistence.call(read, shard, was_distrusted := persistence.is_distrusted)
+            if found is not None and persistence.is_distrusted and not was_distrusted:
+                found = await persistence.call(read, shard, True)
+            if found is None:
                 # Its files are about to go as orphans, and its rows must not come back later.
                 self._persistence.rebuild_shard(shard)
                 return
@@ -175,8 +266,9 @@ class Recovery:
             for kind in (False, True):
                 is_of_kind = [it is kind for it in kinds]
                 if some := list(compress(rows, is_of_kind)):
-                    charge = cache.restore(shard, some, array("q", compress(places, is_of_kind)))
-                    cache.space.count(-min(charge, self._unloaded_bytes))
+                    own_places = array("q", compress(places, is_of_kind))
+                    charge = cache.restore(shard, self._disk, some, own_places)
+                    self._volume.space.count(-min(charge, self._unloaded_bytes))
                     self._unloaded_bytes = max(0, self._unloaded_bytes - charge)
         finally:
             self._persistence.unloaded.discard(shard)
@@ -184,23 +276,47 @@ class Recovery:
 
     def _sort_out(self, shard: int, rows: list[Row]) -> list[bool | None]:
         """For each row, whether it has a ``part``. None for one that is dropped here."""
-        volume, overtaken = self._cache.volume, self._overtaken.pop(shard, set())
+        volume, overtaken = self._volume, self._overtaken.pop(shard, set())
         digests = list(map(attrgetter("digest"), rows))
         kinds: list[bool | None] = [row.part is not None for row in rows]
-        if overtaken.isdisjoint(digests) and len(set(digests)) == len(digests):
-            return kinds
-        for at in _superseded(rows, self._cache.names.name_in, overtaken):
+        dropped = set()
+        if len(overtaken) >= _MOST_OVERTAKEN:
+            overtaken = set(digests)
+        if not overtaken.isdisjoint(digests) or len(set(digests)) < len(digests):
+            dropped = _superseded(rows, self._cache.names.name_in, overtaken)
+        is_known = map(self._cache.table.digests(shard).__contains__, digests)
+        for at in compress(range(len(rows)), is_known):
+            if at not in dropped and not self._is_news(rows[at]):
+                dropped.add(at)
+        for at in dropped:
             row, kinds[at] = rows[at], None
             # What was fetched since this start has its row here already, and is in the index.
             if not volume.is_from_this_start(row.file_id):
                 self._persistence.note_dropped_row(shard, row.file_id)
                 volume.space.take("", row.length)
-                volume.delete(StoredFile(row.file_id, "", row.length))
+                volume.delete(StoredFile(row.file_id, "", row.length, disk=self._disk))
         return kinds
+
+    def _is_news(self, row: Row) -> bool:
+        """For a name that another disk may have too. Of two versions, the later check's stays."""
+        cache, info = self._cache, info_in(row)
+        if self._volume.is_from_this_start(row.file_id):
+            return False
+        if (known := cache.get(cache.names.name_in(row))) is None:
+            return True
+        if (known.info.version, known.size) != (info.version, info.size):
+            if row.checked_at <= known.checked_at:
+                return False
+        # The blocks of a joined file stay or go together.
+        elif known.is_joined or not (row.part and row.part.joined):
+            start = 0 if row.part is None else row.part.start
+            return known.covering(range(start, start + row.length)) is None
+        cache.drop(known)
+        return True
 
     def _sweep(self, subfolder: int, file_ids: "array[int]") -> list[int]:
         """Delete the subfolder's other files. Gives those of ``file_ids`` that are not there."""
-        volume = self._cache.volume
+        volume = self._volume
         missing, others = volume.files.compare(subfolder, file_ids)
         for file_id in others:
             if not volume.is_from_this_start(file_id):

@@ -7,7 +7,7 @@ record here: there are few, and their ``CachedObject`` stays in memory.
 from array import array
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, compress, count
+from itertools import accumulate, chain, compress, count
 from operator import attrgetter, or_
 
 from cacheproxy._daemon.blocks import Block, StoredFile
@@ -67,16 +67,18 @@ class _Commons:
 class Table:
     """Slot 0 stands for none."""
 
-    def __init__(self, affixes_in: Callable[[bytes], tuple[str, str]]) -> None:
+    def __init__(self, affixes_in: Callable[[bytes], tuple[str, str]], disks: int) -> None:
         # 0 for a free slot.
         self.file_ids = array("Q", [0])
         self.lengths = array("I", [0])
         self.checked_at = array("d", [0])
         self.modified_s = array("I", [0])
         self.shards = array("B", [0])
+        self.disks = array("B", [0])
         # ``BlockStore``'s, and 0 for a new block.
         self.verified = array("B", [0])
-        self.blocks_by_shard = [0] * SHARDS
+        # By disk, and then by shard.
+        self.block_counts = [[0] * SHARDS for _ in range(disks)]
         # By slot, the blocks that have no record.
         self.parts: dict[int, Block] = {}
         self.small_objects = 0
@@ -118,7 +120,9 @@ class Table:
         return version_in(self._record(slot).partition(NAME_END)[2])
 
     def small_block(self, slot: int, name: str) -> Block:
-        return Block(self.file_ids[slot], name, self.lengths[slot], self._crcs[slot], slot)
+        return Block(
+            self.file_ids[slot], name, self.lengths[slot], self._crcs[slot], self.disks[slot], slot
+        )
 
     def block(self, slot: int) -> Block:
         return self.parts.get(slot) or self.small_block(slot, self.name(slot))
@@ -131,8 +135,24 @@ class Table:
         times = self.checked_at[slot], self.modified_s[slot]
         return Row(*file, *times, common, bytes(self._record(slot)))
 
-    def slots(self, shard: int) -> list[int]:
-        return [*self._small_slots(shard), *self._part_slots[shard]]
+    def blocks_on(self, disk: int) -> int:
+        return sum(self.block_counts[disk])
+
+    def slots(self, shard: int, disk: int) -> list[int]:
+        slots = [*self._small_slots(shard), *self._part_slots[shard]]
+        return list(compress(slots, map(disk.__eq__, map(self.disks.__getitem__, slots))))
+
+    def slots_on(self, disk: int, slots: range) -> list[int]:
+        """Those of them that hold a block of this disk."""
+        is_on = map(disk.__eq__, self.disks[slots.start : slots.stop])
+        return list(filter(self.file_ids.__getitem__, compress(slots, is_on)))
+
+    def digests(self, shard: int) -> set[int]:
+        """Of the URLs that have a block."""
+        buckets = self._buckets[shard * _BUCKETS_A_SHARD : (shard + 1) * _BUCKETS_A_SHARD]
+        large = set(map(attrgetter("url"), map(self.parts.get, self._part_slots[shard])))
+        small = map(_SLOT_BITS.__rrshift__, chain.from_iterable(buckets))
+        return {*small, *map(digest_of, map(url_in, large))}
 
     def _small_slots(self, shard: int) -> list[int]:
         buckets = self._buckets[shard * _BUCKETS_A_SHARD : (shard + 1) * _BUCKETS_A_SHARD]
@@ -163,13 +183,16 @@ class Table:
         self._put_record(slot, *packed)
         insort(self._buckets[digest >> _BUCKET_SHIFT], digest << _SLOT_BITS | slot)
         self.small_objects += 1
-        return Block(file.file_id, file.url, file.length, file.crc32, slot)
+        return Block(file.file_id, file.url, file.length, file.crc32, file.disk, slot)
 
     def add_part(self, file: StoredFile, start: int, *, is_extent: bool) -> Block:
         slot = self._allocate(file, digest_of(url_in(file.url)))
         return self.set_part(slot, file.url, start, is_extent=is_extent)
 
-    def move_to_joined(self, block: Block, file_id: int) -> Block:
+    def move_to_joined(self, block: Block, file_id: int, disk: int) -> Block:
+        self.block_counts[block.disk][self.shards[block.slot]] -= 1
+        self.block_counts[disk][self.shards[block.slot]] += 1
+        self.disks[block.slot] = disk
         self.file_ids[block.slot], self.verified[block.slot] = file_id, 0
         return self.set_part(block.slot, block.url, block.start, is_extent=False, is_joined=True)
 
@@ -190,10 +213,10 @@ class Table:
             self._compact_if_wasteful(shard)
         self._part_slots[shard].discard(slot)
         self.file_ids[slot] = 0
-        self.blocks_by_shard[shard] -= 1
+        self.block_counts[block.disk][shard] -= 1
         self._free.append(slot)
 
-    def load(self, shard: int, rows: Sequence[Row]) -> range:
+    def load(self, shard: int, disk: int, rows: Sequence[Row]) -> range:
         """Take in many rows at once: all of small objects, or else all for ``set_part``."""
         slots = range(len(self.file_ids), len(self.file_ids) + len(rows))
         for column, name in (
@@ -205,8 +228,9 @@ class Table:
             column.fromlist(list(map(attrgetter(name), rows)))
         self.checked_at.fromlist(list(map(attrgetter("checked_at"), rows)))
         self.shards.frombytes(bytes([shard]) * len(rows))
+        self.disks.frombytes(bytes([disk]) * len(rows))
         grow(self.verified, slots.stop)
-        self.blocks_by_shard[shard] += len(rows)
+        self.block_counts[disk][shard] += len(rows)
         if rows[0].part is None:
             self._load_records(shard, rows, slots.start)
         for column in (self._common_numbers, self._record_starts, self._record_lengths):
@@ -217,7 +241,7 @@ class Table:
         self, slot: int, name: str, start: int, *, is_extent: bool, is_joined: bool = False
     ) -> Block:
         file = self.file_ids[slot], name, self.lengths[slot], self._crcs[slot]
-        self.parts[slot] = Block(*file, slot, start, is_extent, is_joined)
+        self.parts[slot] = Block(*file, self.disks[slot], slot, start, is_extent, is_joined)
         self._part_slots[self.shards[slot]].add(slot)
         return self.parts[slot]
 
@@ -252,10 +276,12 @@ class Table:
             ):
                 grow(column, self._free[0] + 1)
             grow(self.checked_at, self._free[0] + 1)
+            grow(self.disks, self._free[0] + 1)
         slot, shard = self._free.pop(), shard_of(digest)
         self.file_ids[slot], self.lengths[slot] = file.file_id, file.length
         self._crcs[slot], self.shards[slot], self.verified[slot] = file.crc32, shard, 0
-        self.blocks_by_shard[shard] += 1
+        self.disks[slot] = file.disk
+        self.block_counts[file.disk][shard] += 1
         return slot
 
     def _record(self, slot: int) -> bytearray:

@@ -23,6 +23,8 @@ CONFIG_VARIABLE = "CACHEPROXY_CONFIG"
 _PASSWORD = re.compile(r"[^/]*@")
 # Clients and Kubernetes set CACHEPROXY_* variables too, so only a near miss is taken for a typo.
 _TYPO_LIKENESS = 0.85
+# The index has a byte for a block's disk.
+_MOST_CACHE_DIRS = 256
 _EXAMPLE_TABLE = '[buckets."s3://bucket"]'
 
 
@@ -65,9 +67,12 @@ def load_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> 
         value = _parse(setting, written)
         field = "cache_share" if isinstance(value, values.Share) else setting.field
         fields[setting.owner][field] = value
-    if "cache_dir" not in fields[ServiceSettings]:
-        fields[ServiceSettings]["cache_dir"] = _default_cache_dir(environment)
     chosen, cores = fields[ServiceSettings], machine.cores()
+    folders = chosen.get("cache_dirs") or [_default_cache_dir(environment)]
+    chosen["cache_dirs"] = tuple(dict.fromkeys(folders))
+    if len(chosen["cache_dirs"]) > _MOST_CACHE_DIRS:
+        source = given["cache-dir"].source
+        raise InvalidRequestError(f"{source} has too many folders: give {_MOST_CACHE_DIRS} at most")
     workers = chosen.setdefault("fill_workers", machine.default_fill_workers(cores))
     memory_bytes = machine.memory_bytes()
     if "fill_memory_bytes" not in chosen:
@@ -225,9 +230,10 @@ def _buckets(tables: object, flags: OriginSettings, path: Path) -> dict[str, Ori
 
 
 def _texts(setting: Setting, value: object, source: str) -> list[str]:
+    is_text = all(isinstance(it, str) for it in (value if isinstance(value, list) else [value]))
+    if setting.kind in (values.FOLDERS, values.FILE) and not is_text:
+        raise InvalidRequestError(f"{source} is not text: write a path in quotes")
     if not isinstance(value, list):
-        if setting.kind in (values.FOLDER, values.FILE) and not isinstance(value, str):
-            raise InvalidRequestError(f"{source} is not text: write a path in quotes")
         return [str(value).lower() if isinstance(value, bool) else str(value)]
     if not setting.kind.separator:
         raise InvalidRequestError(f"{source} is a list: give one value")

@@ -219,4 +219,6 @@ REGION = Kind("NAME", _region)
 PROFILE = Kind("NAME", _profile)
 ADDRESSING = choice("auto", "path", "virtual")
 FOLDER = Kind("FOLDER", _path)
+# A name may hold a colon, so only one before a full path separates.
+FOLDERS = Kind("FOLDER", _path, separator=re.compile(r":(?=[/~])"))
 FILE = Kind("FILE", _path)

@@ -203,9 +203,9 @@ class Jobs:
                 "cancel those that will not be read"
             )
         cache = self._cache
-        pages = Pages(
-            self._settings.cache_dir, cache.space, lambda size: cache.make_room(size, Priority())
-        )
+        volume = cache.volume.choose(0) or cache.volume[0]
+        folder = self._settings.cache_dirs[volume.number]
+        pages = Pages(folder, volume, lambda size: cache.make_room(size, Priority()))
         while len(lease.past) > _PAST_MANIFESTS:
             del self._manifests[lease.past.pop(0).counts.id]
         manifest = self._manifests[manifest_id] = Manifest(manifest_id, lease, pages, warm=warm)

@@ -353,7 +353,7 @@ class Scheduler:
         except OSError as error:
             if manifest.live:
                 # Without its entries it can fetch no more. Its reader is slower, and still served.
-                self._cache.volume.note_error(error)
+                self._cache.volume[manifest.pages.disk].note_error(error)
                 manifest.cancel()
         finally:
             manifest.is_loading_page = False

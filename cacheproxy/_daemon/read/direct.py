@@ -190,7 +190,8 @@ class Direct(Sources):
 
     def _grant(self, blocks: list[Block | None]) -> bool:
         # A client's own read of a hung disk would have no deadline.
-        if not self.cache.volume.is_healthy:
+        disks = {block.disk for block in blocks if block is not None}
+        if not all(self.cache.volume[disk].is_healthy for disk in disks):
             return False
         for block in filter(None, blocks):
             self.store.mark_granted(block)

@@ -74,7 +74,7 @@ class Reader(Sources):
 
         Returns how many of the URLs that covers.
         """
-        file_ids, room_bytes, count = [], _MOST_BYTES_TO_BRING_IN, 0
+        files, room_bytes, count = [], _MOST_BYTES_TO_BRING_IN, 0
         for small in map(self.cache.small_block, urls):
             block = small if small is not None and small.length <= PIECE_BYTES else None
             if room_bytes < 0 or (block is None and not count):
@@ -83,9 +83,9 @@ class Reader(Sources):
             if block is not None:
                 # Its pages may now come from the disk, unchecked if the reader leaves.
                 self.store.mark_unverified(block)
-                file_ids.append(block.file_id)
+                files.append(block)
                 room_bytes -= block.length
-        await self.cache.volume.bring_in(file_ids)
+        await self.cache.volume.bring_in(files)
         return count
 
     def blocks_of(

@@ -220,7 +220,7 @@ class Read(Progress, AbstractContextManager["Read", None]):
     def _close_file(self) -> None:
         if self._open_file is not None:
             block, fd = self._open_file
-            self._sources.cache.volume.close(block.file_id, fd)
+            self._sources.cache.volume.close(block, fd)
             self._open_file = None
 
     def _note_piece(self, index: int, left_in_block: int) -> None:

@@ -6,9 +6,9 @@ only its own shard. A change adds a page to its shard, and pages of like size ar
 
 import re
 from array import array
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
-from itertools import takewhile
+from itertools import repeat, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from cacheproxy._daemon.store.database import Database
 from cacheproxy._daemon.store.rows import Page, Row, file_id_of, merged
 
 _SUMMARY_KEY = b"summary"
+_STANDING_KEY = b"standing"
 _RECENCY_KEY = b"recency %d"
 # The shard, the page's number in it, and the page's length.
 _PAGE_KEY = b"page %d %d %d"
@@ -31,6 +32,16 @@ class Summary(Struct, array_like=True):
     """Written by a clean stop, and removed by the next start."""
 
     used_bytes: int
+
+
+class Standing(Struct, array_like=True):
+    """What a catalogue knows of the other disks. See ``Catalogues``."""
+
+    stamps: list[int] = []
+    # Its rows have yet to be marked for a check at the origin.
+    is_distrusted: bool = False
+    # By folder, where its file system is mounted.
+    mounts: dict[bytes, bytes] = {}
 
 
 class Recency(Struct, array_like=True):
@@ -71,13 +82,15 @@ class Catalogue:
         """Those that have pages."""
         return {shard for shard, pages in self._pages.items() if pages}
 
-    def read(self, shard: int) -> tuple[list[Row], "array[int]"]:
+    def read(self, shard: int, is_distrusted: bool = False) -> tuple[list[Row], "array[int]"]:
         """A shard's rows from the least recently used on, and their places in that order."""
         with self.database.transaction():
             pages = [self.database.get(key, Page) for key, _ in self._pages[shard]]
             saved = self.database.get(_RECENCY_KEY % shard, Recency) or Recency([], [])
         rows = _rows_of(pages)
-        if None in pages:
+        if is_distrusted:
+            deque(map(setattr, rows, repeat("checked_at"), repeat(0.0)), maxlen=0)
+        if is_distrusted or None in pages:
             self.write([Change(shard, Page(rows), len(rows), is_all=True)])
         places = list(map(file_id_of, rows))
         if saved.file_ids:
@@ -111,6 +124,13 @@ class Catalogue:
 
     def put_summary(self, summary: Summary) -> None:
         self.database.put(_SUMMARY_KEY, summary)
+
+    def standing(self) -> Standing | None:
+        return self.database.get(_STANDING_KEY, Standing)
+
+    def put_standing(self, standing: Standing) -> bool:
+        self.database.put(_STANDING_KEY, standing)
+        return True
 
     def put_recency(self, shard: int, recency: Recency) -> None:
         self.database.put(_RECENCY_KEY % shard, recency)

@@ -7,7 +7,7 @@ neither a rename nor an fsync: one that a crash tore is an orphan, or fails its 
 import os
 import re
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,7 +37,16 @@ class DamagedBlockError(Exception):
 
 
 class BlockFiles:
-    def __init__(self, root: Path, folder_mode: int, file_mode: int) -> None:
+    def __init__(
+        self,
+        root: Path,
+        folder_mode: int,
+        file_mode: int,
+        disk: int = 0,
+        make_root: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.disk = disk
+        self._make_root = make_root
         self._root = f"{root}/"
         self._folder_mode = folder_mode
         self._file_mode = file_mode
@@ -46,7 +55,7 @@ class BlockFiles:
     def write(self, file_id: int, url: str, body: bytes | bytearray) -> StoredFile:
         """Leaves no file behind if it fails."""
         self.append(file_id, 0, body)
-        return StoredFile(file_id, url, len(body), _crc32(body))
+        return StoredFile(file_id, url, len(body), _crc32(body), self.disk)
 
     def append(self, file_id: int, offset: int, body: bytes | bytearray) -> None:
         """At offset 0 the file is made. Only one that is being joined gets more."""
@@ -56,8 +65,9 @@ class BlockFiles:
         except FileNotFoundError:
             if offset:
                 raise
-            for folder in (self._root, os.path.dirname(path)):
-                os.makedirs(folder, self._folder_mode, exist_ok=True)
+            self._make_root()
+            with suppress(FileExistsError):
+                os.mkdir(os.path.dirname(path), self._folder_mode)
             fd = os.open(path, _CREATE_FLAGS, self._file_mode)
         try:
             try:

@@ -1,18 +1,18 @@
 """The entries of one manifest, in compressed pages. Those of a long one lie on the disk."""
 
-import asyncio
 import os
 import tempfile
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import IO, TypeVar
 
 from msgspec import msgpack
 
 from cacheproxy._daemon.model import Entry
-from cacheproxy._daemon.store.space import Space
+from cacheproxy._daemon.store.volume import Volume
 
 T = TypeVar("T")
 
@@ -23,9 +23,11 @@ _decode = msgpack.Decoder(list[Entry]).decode
 
 
 class Pages:
-    def __init__(self, folder: Path, space: Space, make_room: Callable[[int], bool]) -> None:
+    def __init__(self, folder: Path, volume: Volume, make_room: Callable[[int], bool]) -> None:
+        self.disk = volume.number
         self._folder = folder
-        self._space = space
+        self._volume = volume
+        self._space = volume.space
         self._make_room = make_room
         self._total = 0
         self._starts: list[int] = []
@@ -63,7 +65,7 @@ class Pages:
         number = bisect_right(self._starts, position) - 1
         start, page = self._starts[number], self._pages[number]
         if not isinstance(page, bytes) and self._file is not None:
-            packed = await asyncio.to_thread(_on_a_duplicate, os.pread, self._file, *page)
+            packed = await self._on_its_disk(_on_a_duplicate, os.pread, self._file, *page)
             try:
                 self._unpack(start, packed)
             except zlib.error as error:
@@ -81,6 +83,9 @@ class Pages:
         self._resident_bytes = 0
         self._drop_file()
 
+    async def _on_its_disk(self, call: Callable[..., T], *arguments: object) -> T:
+        return await self._volume.on_a_thread(partial(call, *arguments))
+
     def _unpack(self, start: int, packed: bytes) -> list[Entry]:
         if len(self._decoded) >= _DECODED_PAGES:
             del self._decoded[next(iter(self._decoded))]
@@ -89,7 +94,7 @@ class Pages:
 
     async def _spill(self, packed: bytes) -> tuple[int, int] | None:
         """None if the disk has no room or fails, and the page has to stay in memory."""
-        if not self._make_room(len(packed)):
+        if not (self._volume.takes_writes and self._make_room(len(packed))):
             return None
         offset = self._file_bytes
         self._file_bytes += len(packed)
@@ -97,8 +102,8 @@ class Pages:
         self._is_appending = True
         try:
             if self._file is None:
-                self._file = await asyncio.to_thread(_nameless_file, self._folder)
-            written = await asyncio.to_thread(
+                self._file = await self._on_its_disk(_nameless_file, self._folder)
+            written = await self._on_its_disk(
                 _on_a_duplicate, os.pwrite, self._file, packed, offset
             )
         except OSError:
@@ -111,7 +116,7 @@ class Pages:
         self._space.count(-self._file_bytes)
         self._file_bytes = 0
         if self._file is not None:
-            asyncio.get_running_loop().run_in_executor(None, self._file.close)
+            self._volume.in_the_background(self._file.close)
             self._file = None
 
 

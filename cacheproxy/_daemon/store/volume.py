@@ -1,4 +1,4 @@
-"""Block files as the event loop sees them: nothing here waits for the disk on the loop.
+"""One disk's block files as the event loop sees them: nothing here waits on the loop.
 
 One thread does all writes and deletions, in batches, deletions first. So the room of a deleted
 file can be promised to a new one at once, and ``du`` still never passes the cap.
@@ -9,16 +9,17 @@ import logging
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from cacheproxy._daemon.blocks import StoredFile
 from cacheproxy._daemon.counters import Counters
+from cacheproxy._daemon.policy.freshness import LEASE_S
 from cacheproxy._daemon.store.files import BlockFiles
-from cacheproxy._daemon.store.space import Space
-from cacheproxy._daemon.tasks import ends_within
+from cacheproxy._daemon.store.space import DiskSpace
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +29,13 @@ T = TypeVar("T")
 _LARGEST_READ_ON_LOOP_BYTES = 2**20
 _READER_THREADS = 16
 _HINT_THREADS = 4
-# Past this, a hint goes on behind the reads.
-_HINT_PATIENCE_S = 0.1
 # A hop to the thread costs as much as a small write, so a steady flow goes in batches.
 _GATHER_S = 0.005
 # Writes are reported in turns, or a long batch would hold all the memory for fills to its end.
 _TURN_BYTES = 8 * 2**20
 _STALLED_AFTER_S = 2.0
+# By then the last grant of one of its files has ended.
+_HUNG_AFTER_STALL_S = 2 * LEASE_S
 _REST_AFTER_ERROR_S = 1.0
 _READ_PATIENCE_S = 5.0
 _RETRIES_A_TURN = 256
@@ -45,10 +46,31 @@ _Write = tuple[int, str, bytes | bytearray, OnWritten]
 _IfUnwanted = Callable[[Future[T]], None] | None
 
 
+class FileIds:
+    def __init__(self) -> None:
+        # Microseconds, so that no start repeats the ids of an earlier one.
+        self.sequence = time.time_ns() // 1000
+
+    def new(self, subfolders: int) -> int:
+        self.sequence += 1
+        return self.sequence << 8 | self.sequence % subfolders
+
+
 class Volume:
-    def __init__(self, files: BlockFiles, space: Space, counters: Counters) -> None:
+    def __init__(
+        self, files: BlockFiles, space: DiskSpace, ids: FileIds, counters: Counters
+    ) -> None:
+        self.number = files.disk
         self.files = files
         self.space = space
+        self.errors = 0
+        # Its folder is open, and has not vanished since.
+        self.is_present = False
+        # It is present, and what it holds is known.
+        self.is_admitting = False
+        # Another disk is well, so this one gets less patience.
+        self.has_stand_in = False
+        self._ids = ids
         self._counters = counters
         self._writer = ThreadPoolExecutor(1, "cacheproxy-write")
         self._readers = ThreadPoolExecutor(_READER_THREADS, "cacheproxy-read")
@@ -56,7 +78,10 @@ class Volume:
         self._hinters = ThreadPoolExecutor(_HINT_THREADS, "cacheproxy-hint")
         self._hints: set[asyncio.Future[None]] = set()
         self._writes: deque[_Write] = deque()
+        self._batch: deque[_Write] = deque()
+        self._awaited: set[asyncio.Future[StoredFile | None]] = set()
         self._deletions: list[StoredFile] = []
+        self._is_deleting = False
         # Their deletion failed. They count as used space until a retry succeeds.
         self.undeleted: list[StoredFile] = []
         # Reads that were given up, and still hold a thread each.
@@ -69,8 +94,7 @@ class Volume:
         self._is_failing = False
         self.open_counts: Counter[int] = Counter()
         self._deleted_while_open: dict[int, list[StoredFile]] = {}
-        # Microseconds, so that no start repeats the ids of an earlier one.
-        self._sequence = self._first_sequence = time.time_ns() // 1000
+        self._first_sequence = ids.sequence
 
     @property
     def is_stalled(self) -> bool:
@@ -78,24 +102,51 @@ class Volume:
         return since is not None and time.monotonic() - since > _STALLED_AFTER_S
 
     @property
+    def has_hung(self) -> bool:
+        """It has been stalled for so long that nobody need wait for it."""
+        since = self._busy_since
+        return (
+            since is not None and time.monotonic() - since > _STALLED_AFTER_S + _HUNG_AFTER_STALL_S
+        )
+
+    @property
+    def has_hung_reads(self) -> bool:
+        return bool(self._hung)
+
+    @property
+    def cannot_write(self) -> bool:
+        return self._is_failing or not self._answers
+
+    @property
     def is_healthy(self) -> bool:
-        return not (self._is_failing or self.is_stalled or self._hung)
+        return self.is_present and not (self._is_failing or self.is_stalled or self._hung)
 
     @property
     def takes_writes(self) -> bool:
         """After an error it rests, and then the next write finds out whether it is well again."""
-        return not self.is_stalled and time.monotonic() >= self._resting_until
+        return self.is_admitting and self._answers and time.monotonic() >= self._resting_until
 
     @property
     def has_deletions_pending(self) -> bool:
-        return bool(self._deletions) or self._busy_since is not None
+        return (self._is_deleting or bool(self._deletions)) and not self.has_hung
+
+    @property
+    def _answers(self) -> bool:
+        return not (self.is_stalled or (self._hung and self.has_stand_in))
+
+    def note_arrival(self) -> None:
+        """Whatever files it has that the index lacks are orphans by now."""
+        self.is_present, self._first_sequence = True, self._ids.sequence
+
+    def note_loss(self) -> None:
+        self.is_present = self.is_admitting = False
+        self.count_error()
 
     def new_id(self) -> int:
-        self._sequence += 1
-        return self._sequence << 8 | self._sequence % self.space.subfolders
+        return self._ids.new(self.space.subfolders)
 
     def is_from_this_start(self, file_id: int) -> bool:
-        return self._first_sequence < file_id >> 8 <= self._sequence
+        return self._first_sequence < file_id >> 8 <= self._ids.sequence
 
     def start_write(self, url: str, body: bytes | bytearray, on_end: OnWritten) -> None:
         """Of a block that fits."""
@@ -107,18 +158,33 @@ class Volume:
         written: asyncio.Future[StoredFile | None] = asyncio.get_running_loop().create_future()
 
         def on_end(file: StoredFile | None) -> None:
-            if not written.cancelled():
+            if not written.done():
                 written.set_result(file)
             elif file is not None:
                 self.delete(file)
 
         self.start_write(url, body, on_end)
+        self._awaited.add(written)
         try:
             return await written
         except asyncio.CancelledError:
             if not written.cancelled() and (file := written.result()) is not None:
                 self.delete(file)
             raise
+        finally:
+            self._awaited.discard(written)
+
+    def give_up_writes(self) -> None:
+        """They count as failed. One that lands after all is deleted."""
+        for writes in (self._writes, self._batch):
+            # The thread may take the last one at any moment.
+            with suppress(IndexError):
+                while True:
+                    _, url, body, _ = writes.pop()
+                    self.space.give_back(url, len(body))
+        for written in self._awaited:
+            if not written.done():
+                written.set_result(None)
 
     def delete(self, file: StoredFile) -> None:
         if file.file_id in self.open_counts:
@@ -131,7 +197,7 @@ class Volume:
     def discard(self, file_id: int) -> None:
         """Delete a file that took no room, if it is there."""
         self.space.take("", 0)
-        self.delete(StoredFile(file_id, "", 0))
+        self.delete(StoredFile(file_id, "", 0, disk=self.number))
 
     async def retry_deletions(self) -> None:
         """A failure here is no news, or one stuck file would keep the disk resting for ever."""
@@ -145,15 +211,11 @@ class Volume:
             else:
                 self.space.give_back(file.url, file.length)
 
-    async def settle(self) -> None:
-        """Wait until every write and deletion so far has reached the file system."""
+    def next_settled(self) -> asyncio.Event:
+        """Set once every write and deletion so far has reached the file system."""
         self._settled = self._settled or asyncio.Event()
         self._has_work.set()
-        await self._settled.wait()
-
-    async def settles(self) -> bool:
-        """The same, or False if the disk hangs."""
-        return await ends_within(_READ_PATIENCE_S, self.settle())
+        return self._settled
 
     async def read(self, file: StoredFile) -> bytearray:
         """The whole block, verified."""
@@ -170,10 +232,10 @@ class Volume:
                 pass
         return await self.on_a_thread(partial(read, wait=True), if_unwanted)
 
-    async def bring_in(self, file_ids: list[int]) -> None:
-        """For files that are about to be read one by one, and may not be in memory."""
+    def hint(self, file_ids: list[int]) -> list[asyncio.Future[None]]:
+        """Have these files brought into memory."""
         if len(file_ids) < 2 or not self.is_healthy or len(self._hints) > _HINT_THREADS:
-            return
+            return []
         loop = asyncio.get_running_loop()
         hints = [
             loop.run_in_executor(self._hinters, self.files.bring_in, file_ids[n::_HINT_THREADS])
@@ -182,11 +244,15 @@ class Volume:
         self._hints.update(hints)
         for hint in hints:
             hint.add_done_callback(self._hints.discard)
-        await asyncio.wait(hints, timeout=_HINT_PATIENCE_S)
+        return hints
+
+    def in_the_background(self, work: Callable[..., T], *arguments: object) -> Awaitable[T]:
+        """With no deadline, and on no thread that anything but this disk needs."""
+        return asyncio.wrap_future(self._readers.submit(work, *arguments))
 
     async def on_a_thread(self, work: Callable[[], T], if_unwanted: _IfUnwanted[T] = None) -> T:
-        """Raises ``TimeoutError`` if the disk hangs, at once if many reads hang already."""
-        if len(self._hung) >= _READER_THREADS // 2:
+        """Raises ``TimeoutError`` if the disk hangs, at once if enough reads hang already."""
+        if len(self._hung) >= (1 if self.has_stand_in else _READER_THREADS // 2):
             raise TimeoutError
         running = self._readers.submit(work)
         try:
@@ -223,19 +289,24 @@ class Volume:
             self.space.give_back(file.url, file.length)
         return bool(deleted)
 
-    def note_error(self, error: BaseException) -> None:
+    def count_error(self) -> None:
+        self.errors += 1
         self._counters.disk_errors += 1
+
+    def note_error(self, error: BaseException) -> None:
+        self.count_error()
         self._resting_until = time.monotonic() + _REST_AFTER_ERROR_S
         if not self._is_failing:
             self._is_failing = True
-            log.warning("the cache's disk is failing, so reads go to the origin: %s", error)
+            log.warning("cache disk %d is failing, and takes no new blocks: %s", self.number, error)
 
     async def run(self) -> None:
         while True:
             await self._has_work.wait()
             self._has_work.clear()
             deletions, self._deletions = self._deletions, []
-            writes, self._writes = self._writes, deque()
+            writes = self._batch = self._writes
+            self._writes, self._is_deleting = deque(), bool(deletions)
             settled, self._settled = self._settled, None
             await self._take_turn(deletions, writes)
             while writes:
@@ -261,11 +332,15 @@ class Volume:
             except OSError as error:
                 errors[file.file_id] = error.with_traceback(None)
             self._busy_since = time.monotonic()
+        self._is_deleting = False
         # These writes were promised the room of those files.
         blocker = next(iter(errors.values()), None)
         tried, written_bytes = [], 0
         while writes and written_bytes < _TURN_BYTES:
-            write, stored = writes.popleft(), None
+            try:
+                write, stored = writes.popleft(), None
+            except IndexError:
+                break  # It was given up just now.
             try:
                 if blocker is not None:
                     raise blocker
@@ -286,7 +361,7 @@ class Volume:
             self.note_error(error)
         if tried and not errors and self._is_failing:
             self._is_failing = False
-            log.warning("the cache's disk takes writes again")
+            log.warning("cache disk %d takes writes again", self.number)
         for file in deletions if errors else ():
             if file.file_id in errors:
                 self.space.take(file.url, file.length)

@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
-from cacheproxy._daemon.cache import recovery
+from cacheproxy._daemon.cache import persistence
 from cacheproxy._daemon.cache.persistence import Persistence
-from cacheproxy._daemon.cache.recovery import Recovery
+from cacheproxy._daemon.cache.recovery import DiskRecovery
 from cacheproxy._daemon.store.catalogue import Catalogue
 from cacheproxy._daemon.store.files import BlockFiles
 from cacheproxy._demo.bucket import Synthetic
@@ -54,15 +54,15 @@ def paused(daemon, monkeypatch):
     """Restarts the daemon. Only the shards that a request needs load until the event is set."""
 
     def restart():
-        may_load, load = asyncio.Event(), Recovery.load
+        may_load, load = asyncio.Event(), DiskRecovery.load
 
         async def late(*arguments):
-            monkeypatch.setattr(Recovery, "load", load)
+            monkeypatch.setattr(DiskRecovery, "load", load)
             await may_load.wait()
             await load(*arguments)
 
         loaded(daemon)
-        monkeypatch.setattr(Recovery, "load", late)
+        monkeypatch.setattr(DiskRecovery, "load", late)
         daemon.restart("--immutable=s3://data/", "--allow-write=s3://data/")
         return may_load
 
@@ -96,7 +96,7 @@ def test_a_write_while_the_index_loads_outlasts_a_kill(
 def test_a_catalogue_that_hangs_at_the_start_holds_up_no_read(bucket, daemon, monkeypatch):
     bucket.put("k", b"old")
     is_well, read = threading.Event(), Catalogue.read
-    monkeypatch.setattr(recovery, "_LOOK_UP_PATIENCE_S", 0.05)
+    monkeypatch.setattr(persistence, "_STALLED_AFTER_S", 0.05)
     results(daemon, "k")
     monkeypatch.setattr(Catalogue, "read", lambda *it: is_well.wait() and read(*it))
     loaded(daemon)
@@ -156,7 +156,7 @@ def test_a_large_object_is_checked_whole_after_a_restart_with_no_block_read_agai
         daemon.settle()
     assert daemon.service.usage().blocks == 3
     daemon.restart()
-    read_again, volume = [], daemon.service.cache.volume
+    read_again, volume = [], daemon.service.cache.volume[0]
     monkeypatch.setattr(volume.files, "read_whole", lambda file, wait: read_again.append(file))
     answer = daemon.get(path, {"Range": "bytes=-8"})
     if is_sound:

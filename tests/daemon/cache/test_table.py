@@ -27,7 +27,7 @@ def contents(table):
 def test_it_holds_what_a_dict_would_also_when_digests_collide(digest, monkeypatch):
     monkeypatch.setattr(table_module, "digest_of", digest)
     monkeypatch.setattr(table_module, "_LEAST_GARBAGE_BYTES", 0)
-    draw, table, model = random.Random(0), Table(NAMES.affixes_in), {}
+    draw, table, model = random.Random(0), Table(NAMES.affixes_in, 1), {}
     urls = [
         f"s3://data/{folder}{n}é{end}"
         for folder in ("", "a/", "a/b/", "ab/")
@@ -55,16 +55,16 @@ def test_it_holds_what_a_dict_would_also_when_digests_collide(digest, monkeypatc
     under = [name for slots in table.turns() for name in table.names_under("s3://data/a/1", slots)]
     assert sorted(under) == sorted(url for url in model if url.startswith("s3://data/a/1"))
 
-    loaded = Table(NAMES.affixes_in)
+    loaded = Table(NAMES.affixes_in, 1)
     for shard in range(SHARDS):
-        rows = list(map(table.row, table.slots(shard)))
+        rows = list(map(table.row, table.slots(shard, 0)))
         for some in filter(None, (rows[:1], rows[1:])):
-            loaded.load(shard, some)
+            loaded.load(shard, 0, some)
     assert contents(loaded) == model
 
 
 def test_more_folders_than_two_bytes_can_number():
-    table, urls = Table(NAMES.affixes_in), [f"s3://data/{n}/k" for n in range(66_000)]
+    table, urls = Table(NAMES.affixes_in, 1), [f"s3://data/{n}/k" for n in range(66_000)]
     for number, url in enumerate(urls, 1):
         table.add_small(StoredFile(number, url, 1), 1.0, NAMES.pack(url, info(1)))
     assert [table.name(table.find(url)) for url in urls[::5000] + urls[-1:]] == urls[::5000] + urls[

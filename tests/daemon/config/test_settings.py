@@ -5,8 +5,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from cacheproxy._daemon.config.sources import load_settings
 from cacheproxy._daemon.config.table import SETTINGS, Settings
 from cacheproxy._daemon.settings import OriginSettings, ServiceSettings
+from cacheproxy._launch.requested import flags_from_keywords
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.sizes import show_size
 from tests.support.daemons import settings_from
@@ -38,7 +40,7 @@ def test_the_defaults_are_loopback_and_the_users_cache_folder(monkeypatch):
     listeners = [settings.listen, settings.s3_listen, settings.gcs_listen]
     assert list(map(str, listeners)) == [f"127.0.0.1:{port}" for port in (8470, 8471, 8472)]
     assert settings.service == ServiceSettings(
-        cache_dir=Path("/caches/cacheproxy"), most_fill_memory_bytes=2**30
+        cache_dirs=(Path("/caches/cacheproxy"),), most_fill_memory_bytes=2**30
     )
 
 
@@ -70,7 +72,7 @@ def test_a_file_means_the_same_however_it_was_saved(config, saved):
 def test_a_relative_path_in_a_file_starts_from_that_file(config, tmp_path):
     path = config('cache-dir = "cache"').partition("=")[2]
     settings = settings_from(environment={"CACHEPROXY_CONFIG": path})
-    assert settings.service.cache_dir == tmp_path / "cache"
+    assert settings.service.cache_dirs == (tmp_path / "cache",)
 
 
 def test_a_variable_holds_several_prefixes_whose_keys_may_hold_separators():
@@ -233,3 +235,18 @@ def test_the_page_lists_every_setting_as_the_help_does(config):
 )
 def test_sizes_are_shown_in_the_units_that_settings_take(size, text):
     assert show_size(size) == text
+
+
+def test_several_cache_folders_come_from_flags_a_variable_the_file_or_keywords(config):
+    both = (Path("/a:b"), Path("/c"))
+    for settings in (
+        settings_from("--cache-dir=/a:b", "--cache-dir=/c", "--cache-dir=/c/"),
+        settings_from(environment={"CACHEPROXY_CACHE_DIR": "/a:b:/c"}),
+        settings_from(config('cache-dir = ["/a:b", "/c"]')),
+        load_settings(flags_from_keywords({"cache_dir": [Path("/a:b"), b"/c"]}), {}),
+    ):
+        assert settings.service.cache_dirs == both
+    one = load_settings(flags_from_keywords({"cache_dir": Path("/c")}), {})
+    assert one.service.cache_dirs == both[1:]
+    assert "is not text" in refusal(config('cache-dir = ["/a", 5]'))
+    assert "too many" in refusal(*(f"--cache-dir=/{number}" for number in range(257)))

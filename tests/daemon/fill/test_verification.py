@@ -27,7 +27,7 @@ def test_it_is_checked_while_its_blocks_still_wait_for_the_disk(
     bucket.inject("corrupt", op="get", times=1, after_bytes=100)
     read_in_block(daemon, 0)
     daemon.settle()
-    files, may_write = daemon.service.cache.volume.files, threading.Event()
+    files, may_write = daemon.service.cache.volume[0].files, threading.Event()
     write = files.write
     monkeypatch.setattr(files, "write", lambda *it: may_write.wait() and write(*it))
     monkeypatch.setattr("cacheproxy._daemon.store.volume._STALLED_AFTER_S", 60)
@@ -49,7 +49,7 @@ def test_it_does_not_become_whole_while_the_disk_keeps_the_verdict_back(
     bucket.put("k", CONTENT, checksum="sha256")
     bucket.inject("corrupt", op="get", times=1, after_bytes=100)
     with monkeypatch.context() as patch:
-        patch.setattr(daemon.service.cache.volume.files, "read_whole", no_descriptor)
+        patch.setattr(daemon.service.cache.volume[0].files, "read_whole", no_descriptor)
         patch.setattr("cacheproxy._daemon.fill.fetcher._LINGER_S", 0)
         for index in reversed(range(5)):
             assert read_in_block(daemon, index).status == 206

@@ -183,7 +183,7 @@ def test_what_a_worker_hands_back_is_served_from_memory_while_the_disk_hangs(
     daemon, bucket, monkeypatch
 ):
     ((url, content),), is_well = put(bucket, "more", [300_000]).items(), threading.Event()
-    files = daemon.service.cache.volume.files
+    files = daemon.service.cache.volume[0].files
     write = files.write
     monkeypatch.setattr(files, "write", lambda *it: is_well.wait() and write(*it))
     try:
@@ -201,7 +201,7 @@ def test_what_cannot_be_stored_is_fetched_once_and_reported(daemon, bucket, monk
     def fail(*_):
         raise OSError(errno.EIO, "the disk failed")
 
-    monkeypatch.setattr(daemon.service.cache.volume.files, "write", fail)
+    monkeypatch.setattr(daemon.service.cache.volume[0].files, "write", fail)
     daemon.job.extend(put(bucket, "more", [300_000]))
     assert [failure.code for failure in daemon.job.wait(60).failures] == ["disk_failed"]
     assert bucket.count("get", "more/0") == 1
@@ -225,7 +225,7 @@ def test_workers_end_with_a_daemon_that_is_killed(bucket, spawn_daemon):
 
 def test_a_hung_disk_hands_an_order_back_to_the_daemon(daemon, bucket, monkeypatch):
     contents, is_well = put(bucket, "more", [5000] * 5), threading.Event()
-    disk = daemon.service.cache.volume
+    disk = daemon.service.cache.volume[0]
     monkeypatch.setattr(disk.files, "delete", lambda file_id: is_well.wait())
 
     def hang():

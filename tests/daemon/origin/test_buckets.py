@@ -165,7 +165,7 @@ def test_the_daemon_and_its_workers_keep_the_endpoint_of_the_start(start_daemon,
 def test_the_usual_origin_stays_where_it_was_at_the_start(config):
     profile = "[default]\nendpoint_url = {}\n"
     config.write_text(profile.format("http://first.test"))
-    service = located(ServiceSettings(cache_dir=config.parent))
+    service = located(ServiceSettings(cache_dirs=(config.parent,)))
     config.write_text(profile.format("http://other.test"))
     assert str(find_profile(service.origins()["s3"]).value.endpoint) == "http://first.test"
 

@@ -7,10 +7,11 @@ import threading
 import pytest
 
 from cacheproxy._daemon.counters import Counters
+from cacheproxy._daemon.settings import ServiceSettings
 from cacheproxy._daemon.store.files import BlockFiles
 from cacheproxy._daemon.store.folder import DiskRoom
-from cacheproxy._daemon.store.space import Space
-from cacheproxy._daemon.store.volume import Volume
+from cacheproxy._daemon.store.space import DiskSpace, Space
+from cacheproxy._daemon.store.volume import FileIds, Volume
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
 BODY = bytes(BLOCK_BYTES)
@@ -20,7 +21,9 @@ URLS = [f"s3://data/{number}" for number in range(6)]
 @pytest.fixture
 async def disk(tmp_path):
     room = DiskRoom(10**10, 10**10, 4096, None)
-    disk = Volume(BlockFiles(tmp_path, 0o700, 0o600), Space(10**9, 100, 0, room), Counters())
+    space = DiskSpace(Space(ServiceSettings(cache_dirs=(tmp_path,))))
+    space.open(room, disks=1)
+    disk = Volume(BlockFiles(tmp_path, 0o700, 0o600), space, FileIds(), Counters())
     running = asyncio.create_task(disk.run())
     yield disk
     running.cancel()

@@ -36,7 +36,7 @@ _GATHER_S = 0.005
 class Worker:
     def __init__(self, settings: ServiceSettings, daemon: asyncio.StreamWriter) -> None:
         settings = _impatient(settings)
-        folder = Folder(settings.cache_dir, group_access=settings.group_access)
+        folders = [Folder(it, group_access=settings.group_access) for it in settings.cache_dirs]
         self.tasks = Tasks()
         self._daemon = daemon
         self._counters = Counters()
@@ -44,8 +44,9 @@ class Worker:
         # For bytes beyond their order's room, until the daemon has them.
         self._memory = MemoryBudget(settings.fill_memory_bytes)
         self._unsent_bytes = 0
-        self._files = BlockFiles(folder.blocks, folder.folder_mode, folder.file_mode)
-        self._writer = ThreadPoolExecutor(1)
+        # They make no folder that has gone: only the daemon knows whether its disk is there.
+        self._files = [BlockFiles(it.blocks, it.folder_mode, it.file_mode) for it in folders]
+        self._writers = [ThreadPoolExecutor(1) for _ in folders]
         self._outcomes: list[Outcome] = []
         self._has_outcomes = asyncio.Event()
 
@@ -106,13 +107,16 @@ class Worker:
         return await self._memory.take(size, Urgency, lambda: time.monotonic() > give_up_at)
 
     async def _write(self, order: FillOrder, body: bytes) -> StoredFile | None:
-        writing = self._writer.submit(self._files.write, order.file_id, order.url, body)
+        if order.disk is None:
+            return None
+        files, writer = self._files[order.disk], self._writers[order.disk]
+        writing = writer.submit(files.write, order.file_id, order.url, body)
         try:
             async with asyncio.timeout(_WRITE_PATIENCE_S):
                 return await asyncio.wrap_future(writing)
         except OSError:
             # A slow write may yet land.
-            self._writer.submit(self._files.delete, order.file_id)
+            writer.submit(files.delete, order.file_id)
             return None
 
 

@@ -31,6 +31,8 @@ class FillOrder(Struct, array_like=True, gc=False):
     # None asks for the first block of whichever version is current.
     known: ObjectInfo | None = None
     file_id: int = 0
+    # None if no disk can take the file, and the daemon is to have the bytes.
+    disk: int | None = None
 
     def span(self, size: int) -> range:
         is_first = self.known is None

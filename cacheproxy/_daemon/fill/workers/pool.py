@@ -18,7 +18,7 @@ from cacheproxy._daemon.fill.workers import messages
 from cacheproxy._daemon.fill.workers.messages import FillOrder, Outcome, Report
 from cacheproxy._daemon.origin.client import OriginClient
 from cacheproxy._daemon.origin.registry import Origins
-from cacheproxy._daemon.store.volume import Volume
+from cacheproxy._daemon.store.volumes import Volumes
 from cacheproxy._daemon.tasks import Tasks, ends_within
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
@@ -43,7 +43,7 @@ class _Worker:
 
 
 class Workers:
-    def __init__(self, origins: Origins, volume: Volume, memory: MemoryBudget) -> None:
+    def __init__(self, origins: Origins, volume: Volumes, memory: MemoryBudget) -> None:
         self.count = origins.settings.fill_workers
         self.ready: list[_Worker] = []
         self._origins = origins
@@ -68,7 +68,11 @@ class Workers:
     def submit(self, client: OriginClient, order: FillOrder, on_end: OnEnd) -> None:
         """The caller holds the order's room, on the disk and in the budget for memory."""
         worker = min(self.ready, key=lambda worker: len(worker.awaited))
-        order.file_id = self._volume.new_id()
+        if (volume := self._volume.choose(order.room_bytes)) is None:
+            order.file_id = self._volume.ids.new(1)
+        else:
+            order.file_id, order.disk = volume.new_id(), volume.number
+            volume.space.reserved_bytes += order.room_bytes
         worker.awaited[order.file_id] = (order, client, on_end)
         worker.unsent.append(order)
         client.counters.in_flight += 1
@@ -151,13 +155,16 @@ class Workers:
     def _conclude(self, worker: _Worker, outcome: Outcome) -> None:
         order, client, on_end = worker.awaited.pop(outcome.file_id)
         client.counters.in_flight -= 1
+        if order.disk is not None:
+            self._volume[order.disk].space.reserved_bytes -= order.room_bytes
         if (info := outcome.info) is None:
             return on_end(None)
         client.note_success("get", outcome.latency_s)
-        if outcome.body is not None:
-            return on_end(FillResult(info, outcome.crcs, outcome.body))
-        file = StoredFile(order.file_id, order.url, len(order.span(info.size)), outcome.crc32)
-        self._volume.space.take(file.url, file.length)
+        if outcome.body is not None or order.disk is None:
+            return on_end(FillResult(info, outcome.crcs, outcome.body or b""))
+        length = len(order.span(info.size))
+        file = StoredFile(order.file_id, order.url, length, outcome.crc32, order.disk)
+        self._volume[file.disk].space.take(file.url, file.length)
         return on_end(FillResult(info, outcome.crcs, b"", file))
 
     async def _end(self, process: asyncio.subprocess.Process, worker: _Worker | None) -> None:
@@ -171,7 +178,9 @@ class Workers:
             if worker is not None:
                 worker.writer.transport.abort()
                 for order, *_ in list(worker.awaited.values()):
-                    # It may have written the file.
-                    self._volume.space.take(order.url, order.room_bytes)
-                    self._volume.delete(StoredFile(order.file_id, order.url, order.room_bytes))
+                    if order.disk is not None:
+                        # It may have written the file.
+                        file = StoredFile(order.file_id, order.url, order.room_bytes, 0, order.disk)
+                        self._volume[file.disk].space.take(file.url, file.length)
+                        self._volume.delete(file)
                     self._conclude(worker, Outcome(order.file_id))

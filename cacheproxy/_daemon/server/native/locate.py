@@ -111,7 +111,7 @@ def _describe(request: NativeRequest, grant: Grant, arrived_at: float) -> dict[s
     return {
         "valid_s": round(grant.until - arrived_at, 4),
         # Percent-encoded, since a path need not be UTF-8.
-        "folder": _as_uri(request.service.blocks_folder),
+        "folder": _as_uri(request.service.blocks_folders[0]),
         "owner": os.geteuid(),
         "files": [it and (it.file_id, it.length, it.crc32) for it in grant.blocks],
     }

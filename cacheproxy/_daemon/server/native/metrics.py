@@ -4,7 +4,7 @@ Labels come from small fixed sets: none holds a key or a job's name.
 """
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -16,7 +16,8 @@ from prometheus_client.utils import floatToGoString
 
 from cacheproxy._daemon.counters import BUCKET_BOUNDS_S, OriginCounters
 from cacheproxy._daemon.server.context import Context
-from cacheproxy._protocol.urls import STORES
+from cacheproxy._daemon.status import DiskUsage
+from cacheproxy._protocol.urls import STORES, printable
 
 _NO_REQUESTS = dict.fromkeys(("get", "stat", "list", "write"), 0)
 _MANIFEST_STATES = ("running", "ahead", "full", "done")
@@ -56,6 +57,9 @@ def readings(context: Context) -> list[Reading]:
 
     def by_store(field: str) -> dict[str, object]:
         return {store: getattr(origin, field) for store, origin in origins.items()}
+
+    def by_disk(read: Callable[[DiskUsage], object]) -> dict[str, object]:
+        return {printable(disk.directory): read(disk) for disk in usage.disks}
 
     # fmt: off
     return [
@@ -113,6 +117,14 @@ def readings(context: Context) -> list[Reading]:
                  help="Disk operations that failed."),
         _gauge("cacheproxy_disk_healthy", usage.disk_healthy,
                help="0 while a full or failing disk keeps objects from being cached."),
+        _gauge("cacheproxy_folder_healthy", by_disk(lambda it: it.state == "ok"), "folder",
+               help="0 while this cache folder's disk fails, hangs or is missing."),
+        _gauge("cacheproxy_folder_capacity_bytes", by_disk(lambda it: it.capacity_bytes), "folder",
+               help="The most that it may hold."),
+        _gauge("cacheproxy_folder_used_bytes", by_disk(lambda it: it.used_bytes), "folder",
+               help="What it holds."),
+        _counter("cacheproxy_folder_errors_total", by_disk(lambda it: it.errors), "folder",
+                 help="Its disk operations that failed."),
         _gauge("cacheproxy_fills", usage.fills,
                help="Blocks being fetched."),
         _gauge("cacheproxy_fill_memory_bytes", usage.fill_memory_bytes,

@@ -129,7 +129,7 @@ def test_files_that_left_the_page_cache_are_asked_of_the_disk_together(
     read(daemon, urls)
     daemon.settle()
 
-    files = daemon.service.cache.volume.files
+    files = daemon.service.cache.volume[0].files
     bring_in = files.bring_in
     monkeypatch.setattr(files, "bring_in", lambda ids: hints.append(len(ids)) or bring_in(ids))
     assert (read(daemon, urls), hints) == (bodies, [])
@@ -146,7 +146,7 @@ def test_a_hint_that_hangs_holds_up_no_batch(start_daemon, bucket, monkeypatch):
         bucket.put(key, b"body")
     read(daemon, urls)
     daemon.settle()
-    disk = daemon.service.cache.volume
+    disk = daemon.service.cache.volume[0]
     monkeypatch.setattr(disk.files, "bring_in", lambda file_ids: is_well.wait())
     monkeypatch.setattr("cacheproxy._daemon.store.files.read_nowait", not_in_memory)
     try:

@@ -126,3 +126,12 @@ def test_another_site_can_link_to_the_page_and_do_nothing_else(bucket, daemon, b
     browser.get(f"http://{REBOUND}:{daemon.port}/s3/data/k")
     assert "--allow-host" in browser.page_source
     assert bucket.count() == 0
+
+
+def test_it_shows_each_of_several_disks(start_daemon, browser, tmp_path):
+    (tmp_path / "<b>").write_text("not a folder")
+    daemon = start_daemon(f"--cache-dir={tmp_path}/<b>")
+    browser.get(daemon.url)
+    assert headline(browser) == "A disk of the cache is failing or missing"
+    rows = [row.split("\t")[:2] for row in text(browser, "#disks").splitlines()]
+    assert rows == [[str(daemon.cache_dir), "ok"], [f"{tmp_path}/<b>", "missing"]]

@@ -259,7 +259,7 @@ def test_a_write_needs_no_room_and_no_working_disk(bucket, start_daemon, path, m
     def fail(*_):
         raise OSError(errno.EIO, "Input/output error")
 
-    monkeypatch.setattr(daemon.service.cache.volume.files, "write", fail)
+    monkeypatch.setattr(daemon.service.cache.volume[0].files, "write", fail)
     assert daemon.request("PUT", path, b"new").status == 200
     assert stored(bucket) == daemon.get(path).body == b"new"
 
@@ -343,7 +343,7 @@ def test_a_delete_does_not_wait_for_another_keys_hung_fill(bucket, daemon, path,
     monkeypatch.setattr("cacheproxy._daemon.write.writer._CATALOGUE_PATIENCE_S", 3600)
     bucket.put("w/a", b"old")
     bucket.put("other", b"x")
-    files, is_held, is_well = daemon.service.cache.volume.files, Event(), Event()
+    files, is_held, is_well = daemon.service.cache.volume[0].files, Event(), Event()
     write = files.write
     monkeypatch.setattr(files, "write", lambda *it: (is_held.set(), is_well.wait(), write(*it))[-1])
     try:
@@ -409,7 +409,7 @@ def test_the_old_versions_file_is_gone_before_the_answer(bucket, daemon, monkeyp
     monkeypatch.setattr("cacheproxy._daemon.write.writer.LEASE_S", 0)
     (url,) = bodies = put_many(bucket, 1, prefix="w/")
     cache(daemon, bodies)
-    files, is_held, is_well = daemon.service.cache.volume.files, Event(), Event()
+    files, is_held, is_well = daemon.service.cache.volume[0].files, Event(), Event()
     delete = files.delete
     monkeypatch.setattr(files, "delete", lambda it: (is_held.set(), is_well.wait(), delete(it)))
     try:

@@ -154,7 +154,15 @@ function showCache(cache) {
   put("fill", `${size(cache.used_bytes)} of ${size(cache.capacity_bytes)}`);
   byId("fill-bar").replaceChildren(bar({ [cache.disk_healthy ? "prefetched" : "bad"]: share }));
   const objects = `${count(cache.objects)} objects${cache.loading ? ", and still loading," : ""}`;
-  put("fill-note", `${objects} in ${cache.directory} on ${cache.device}`);
+  const isOne = cache.disks.length === 1;
+  put("fill-note", `${objects} ${isOne ? `in ${cache.directory} on ${cache.device}` : `on ${cache.disks.length} disks`}`);
+  byId("disks").parentElement.hidden = isOne;
+  fillTable("disks", (isOne ? [] : cache.disks).map((disk) => [
+    Object.assign(element("td", "", disk.directory), { title: disk.device }),
+    element("td", disk.state === "ok" ? "good" : "bad", disk.state),
+    `${size(disk.used_bytes)} of ${size(disk.capacity_bytes)}`,
+    count(disk.errors),
+  ]), "");
 }
 
 function showOrigins(origins, recent) {
@@ -173,6 +181,9 @@ function showOrigins(origins, recent) {
 }
 
 function verdictOn(status, recent) {
+  if (!status.cache.disk_healthy && status.cache.disks.some((disk) => disk.state === "ok")) {
+    return ["bad", "A disk of the cache is failing or missing", "The other disks take its share until it is back."];
+  }
   if (!status.cache.disk_healthy) {
     return ["bad", "The cache's disk is full or failing", "Reads go to the origin until it takes writes again."];
   }
