@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 
 from cacheproxy._daemon.blocks import Block, CachedObject, Evidence, StoredFile, block_span
 from cacheproxy._daemon.cache.catalogues import Catalogues
-from cacheproxy._daemon.cache.names import Names, info_in, url_in
+from cacheproxy._daemon.cache.names import Names, Packed, info_in, url_in
 from cacheproxy._daemon.cache.persistence import Persistence
 from cacheproxy._daemon.cache.table import Table
 from cacheproxy._daemon.counters import Counters
@@ -181,15 +181,15 @@ class CacheIndex:
             self.table.describe(block.slot, self.names.pack(cached.url, info))
         self._save(cached)
 
-    def reserve(self, priority: Priority, url: str, size: int) -> Reservation:
+    def reserve(self, priority: Priority, url: str, size: int, count: int = 1) -> Reservation:
         """Hold, for a prefetch, room that ``make_room`` has found."""
         reservation = Reservation(priority, ahead=True)
-        self._hold(reservation, self.space.charge(url, size))
+        self._hold(reservation, count * self.space.charge(url, size))
         return reservation
 
-    def release(self, reservation: Reservation) -> None:
-        """Safe to repeat."""
-        self._hold(reservation, -reservation.held_bytes)
+    def release(self, reservation: Reservation, size: int | None = None) -> None:
+        """By default all of it, which is safe to repeat."""
+        self._hold(reservation, -(reservation.held_bytes if size is None else size))
 
     def commit(
         self,
@@ -223,6 +223,20 @@ class CacheIndex:
         for extent in () if block.is_extent else cached.extents(block.index):
             self._delete(extent, cached, is_loss=False)
         return block
+
+    def commit_new(
+        self, file: StoredFile, packed: Packed, checked_at: float, use: Priority, now: float
+    ) -> bool:
+        """``insert`` and ``commit`` in one, of a small object that was prefetched for this use.
+
+        False if the index may know of the object, and has taken nothing.
+        """
+        if self.on_overtaken or file.url in self or not self.volume[file.disk].is_present:
+            return False
+        block = self.table.add_small(file, checked_at, packed)
+        self.eviction.add(block, now, use.job, prefetched=True, first_use=use.position)
+        self.persistence[block.disk].note_change(block.slot)
+        return True
 
     def move_to_joined(self, cached: CachedObject, block: Block, file_id: int, disk: int) -> Block:
         """Its bytes have been copied to their place in that file. It keeps its slot and rank."""

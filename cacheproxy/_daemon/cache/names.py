@@ -14,6 +14,9 @@ _FOREIGN = "\0"
 _TAG_CHARS = 16
 _SUFFIX = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,4}")
 
+# A row's ``modified_s``, ``common`` and ``record``.
+Packed = tuple[int, bytes, bytes]
+
 
 def url_in(name: str) -> str:
     return name[1 + _TAG_CHARS :] if name.startswith(_FOREIGN) else name
@@ -47,17 +50,19 @@ class Names:
         tag, folder, suffix = unpack_common(common)[:3]
         return self.name_of(tag, folder), suffix
 
-    def pack(self, name: str, info: ObjectInfo) -> tuple[int, bytes, bytes]:
-        """A row's ``modified_s``, ``common`` and ``record``."""
-        folder = folder_of(url := url_in(name))
-        suffix = url[url.rfind(".") :]
-        suffix = suffix if _SUFFIX.fullmatch(suffix) else ""
-        common, own = compact(self.tag_of(name), folder, suffix, info)
-        stem = url[len(folder) : len(url) - len(suffix)]
-        return whole_seconds(info.modified_at), common, stem.encode() + NAME_END + own
+    def pack(self, name: str, info: ObjectInfo) -> Packed:
+        return pack(self.tag_of(name), url_in(name), info)
 
     def name_in(self, row: Row) -> str:
         return row.record.partition(NAME_END)[0].decode().join(self.affixes_in(row.common))
+
+
+def pack(tag: str, url: str, info: ObjectInfo) -> Packed:
+    folder, suffix = folder_of(url), url[url.rfind(".") :]
+    suffix = suffix if _SUFFIX.fullmatch(suffix) else ""
+    common, own = compact(tag, folder, suffix, info)
+    stem = url[len(folder) : len(url) - len(suffix)]
+    return whole_seconds(info.modified_at), common, stem.encode() + NAME_END + own
 
 
 def info_in(row: Row) -> ObjectInfo:

@@ -11,7 +11,7 @@ from itertools import accumulate, chain, compress, count
 from operator import attrgetter, or_
 
 from cacheproxy._daemon.blocks import Block, StoredFile
-from cacheproxy._daemon.cache.names import url_in
+from cacheproxy._daemon.cache.names import Packed, url_in
 from cacheproxy._daemon.columns import grow, widened
 from cacheproxy._daemon.compact import expand, version_in
 from cacheproxy._daemon.model import ObjectInfo
@@ -174,9 +174,7 @@ class Table:
         names = map(self.name, compress(slots, map(near.__contains__, numbers)))
         return [name for name in names if name.startswith(prefix)]
 
-    def add_small(
-        self, file: StoredFile, checked_at: float, packed: tuple[int, bytes, bytes]
-    ) -> Block:
+    def add_small(self, file: StoredFile, checked_at: float, packed: Packed) -> Block:
         digest = digest_of(url_in(file.url))
         slot = self._allocate(file, digest)
         self.checked_at[slot] = checked_at
@@ -196,7 +194,7 @@ class Table:
         self.file_ids[block.slot], self.verified[block.slot] = file_id, 0
         return self.set_part(block.slot, block.url, block.start, is_extent=False, is_joined=True)
 
-    def describe(self, slot: int, packed: tuple[int, bytes, bytes]) -> None:
+    def describe(self, slot: int, packed: Packed) -> None:
         """Replace a small object's record."""
         self._drop_record(slot)
         self._put_record(slot, *packed)

@@ -23,7 +23,7 @@ from cacheproxy._daemon.fill.pipeline import FillResult, open_block, run_fill
 from cacheproxy._daemon.fill.revalidator import UNKNOWN, Revalidator
 from cacheproxy._daemon.fill.verification import Held, Verifier
 from cacheproxy._daemon.fill.workers.messages import WORKERS_SHARE_OF_DEADLINE, FillOrder
-from cacheproxy._daemon.fill.workers.pool import Workers
+from cacheproxy._daemon.fill.workers.pool import Ended, Workers
 from cacheproxy._daemon.origin.client import OriginClient
 from cacheproxy._daemon.origin.refusals import changed
 from cacheproxy._daemon.origin.registry import Origins
@@ -114,7 +114,6 @@ class Fetcher:
         """Take the first block of ``cached`` from a worker. True if that is all, and is cached."""
         file, reservation = result.file, Reservation(priority, ahead=True)
         if cached is not None and file is not None and cached.size <= BLOCK_BYTES:
-            reservation.note_fetched(file.length)
             return self._cache.commit(cached, 0, file, priority.job, prefetched=True) is not None
         first = [block_span(result.info.size, 0)]
         for fill in () if cached is None else self.expect(cached, first, reservation):
@@ -257,7 +256,8 @@ class Fetcher:
         """Readers cannot follow a worker, so the block is taken back if one is blocked for long."""
         ended: asyncio.Future[FillResult | None] = asyncio.get_running_loop().create_future()
 
-        def on_end(result: FillResult | None) -> None:
+        def on_end(orders: Ended) -> None:
+            ((_, result),) = orders
             if not ended.cancelled():
                 fill.file = result.file if result else None
                 ended.set_result(result)
@@ -265,7 +265,7 @@ class Fetcher:
                 self._cache.volume.delete(result.file)
 
         order = FillOrder(fill.cached.url, fill.length, fill.span.start, fill.cached.info)
-        self.workers.submit(client, order, on_end)
+        self.workers.submit(client, [order], on_end)
         patience_s = WORKERS_SHARE_OF_DEADLINE * client.settings.read_deadline_s
         try:
             while not ended.done() and time.monotonic() - fill.blocked_at < patience_s:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cacheproxy._daemon.access import AllowedUrl
-from cacheproxy._daemon.blocks import CachedObject, block_count, block_span, overlap
+from cacheproxy._daemon.blocks import CachedObject, block_count, block_length, block_span, overlap
 from cacheproxy._daemon.cache.index import CacheIndex, Reservation
 from cacheproxy._daemon.cache.recovery import Recovery
 from cacheproxy._daemon.counters import ReadResult
@@ -21,10 +21,12 @@ from cacheproxy._daemon.fill.listings import BulkRevalidation
 from cacheproxy._daemon.fill.pipeline import FillResult
 from cacheproxy._daemon.fill.revalidator import ABSENT, PendingCheck, Revalidator
 from cacheproxy._daemon.fill.workers.messages import FillOrder
+from cacheproxy._daemon.fill.workers.pool import Ended
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.client import OriginClient
 from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.origin.transfer import Transfer
+from cacheproxy._daemon.policy.eviction import Priority
 from cacheproxy._daemon.tasks import Tasks, ends_within, shareable
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import (
@@ -42,8 +44,16 @@ _LEAST_SHARE_OF_DEADLINE = 0.25
 # Up to this length, an object that proves large goes on in the answer that has begun.
 _MOST_BLOCKS_IN_ONE_ANSWER = 4
 
-# Told the version if the answer is believed, and what a worker has fetched if anything.
-OnAnswer = Callable[[CachedObject | None, FillResult | None], None]
+
+class Answered(NamedTuple):
+    """What has come of some first fetches."""
+
+    # Of the objects that are cached whole.
+    sizes: list[int]
+    # The others, which the daemon must go on with, and how much was fetched of each.
+    unfinished: dict[str, int | None]
+    # Of one of them.
+    info: ObjectInfo | None
 
 
 class Extent(NamedTuple):
@@ -110,7 +120,7 @@ class Finder:
                     await work
                 else:
                     self._tasks.spawn(work)
-            if not (check.ended.is_set() or await ends_within(patience_s, check.ended.wait())):
+            if not (check.has_ended or await ends_within(patience_s, check.ended())):
                 raise OriginTimeoutError(
                     f"the origin did not deliver {shown(text)} in time: try again, or raise "
                     "--read-deadline"
@@ -161,15 +171,61 @@ class Finder:
             or self._recovery.is_loading
         )
 
-    def submit(self, client: OriginClient, text: str, room_bytes: int, on_end: OnAnswer) -> None:
-        """Have a worker get an unknown key's version and first block, with no task here."""
-        check = self._revalidator.begin(text, self._clock(), wants_body=True)
+    def submit(
+        self,
+        client: OriginClient,
+        texts: list[str],
+        room_bytes: int,
+        use_of: Callable[[str], Priority],
+        on_ending: Callable[[int], None],
+        on_end: Callable[[Answered], None],
+    ) -> None:
+        """Have a worker get the versions and first blocks of unknown keys of one bucket.
 
-        def conclude(result: FillResult | None) -> None:
-            self._revalidator.conclude(text, check, result and result.info)
-            on_end(check.cached, result)
+        There is no task for them here. As some end, ``on_ending`` is told their number, so that it
+        gives back their room and memory, and then ``on_end`` what came of them.
+        """
+        revalidator, asked_at, tag = (
+            self._revalidator,
+            self._clock(),
+            self._cache.names.tag_of(texts[0]),
+        )
+        checks = {text: revalidator.begin(text, asked_at, wants_body=True) for text in texts}
 
-        self._fetcher.workers.submit(client, FillOrder(text, room_bytes), conclude)
+        def conclude(ended: Ended) -> None:
+            on_ending(len(ended))
+            sizes, unfinished, info, now = [], dict[str, int | None](), None, self._clock()
+            for order, result in ended:
+                text = order.url
+                if result is None:
+                    revalidator.conclude(text, checks[text], None)
+                    unfinished[text] = None
+                    continue
+                info = result.info
+                if self._take(text, checks[text], result, use_of(text), now):
+                    sizes.append(info.size)
+                else:
+                    unfinished[text] = block_length(info.size, 0)
+            on_end(Answered(sizes, unfinished, info))
+
+        orders = [FillOrder(text, room_bytes, tag=tag) for text in texts]
+        self._fetcher.workers.submit(client, orders, conclude)
+
+    def _take(
+        self, text: str, check: PendingCheck, result: FillResult, use: Priority, now: float
+    ) -> bool:
+        """A worker's answer. True if that is all of the object, and is cached."""
+        file, packed, revalidator = result.file, result.packed, self._revalidator
+        if (
+            file is not None
+            and packed is not None
+            and revalidator.is_undisturbed(text, check)
+            and self._cache.commit_new(file, packed, check.asked_at, use, now)
+        ):
+            revalidator.conclude(text, check, None)
+            return True
+        revalidator.conclude(text, check, result.info)
+        return self._fetcher.take(check.cached, result, use)
 
     def _ask(
         self, url: AllowedUrl, text: str, extent: Extent | None

@@ -7,10 +7,12 @@ before it finds room for them, and checks a large object as a whole.
 import asyncio
 from collections.abc import Callable
 from contextlib import closing
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cacheproxy._daemon.access import AllowedUrl
 from cacheproxy._daemon.blocks import StoredFile
+from cacheproxy._daemon.cache.names import Packed
 from cacheproxy._daemon.fill.checksums import CRC_NAMES, Checksum, Digest
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.client import Failures, OriginClient
@@ -25,7 +27,7 @@ _CORRUPT_RETRIES = 2
 OnBytes = Callable[[bytearray, int], None]
 
 
-class FillResult(NamedTuple):
+class FillResult(Struct, gc=False):
     # The most that the answers showed of the version.
     info: ObjectInfo
     # Of the block, by algorithm.
@@ -33,6 +35,8 @@ class FillResult(NamedTuple):
     body: bytes | bytearray
     # What a worker has written. It then sends no body.
     file: StoredFile | None = None
+    # From a worker: ``info`` as the index keeps it, if the file is all of the object.
+    packed: Packed | None = None
 
 
 async def open_block(

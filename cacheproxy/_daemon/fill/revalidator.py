@@ -33,10 +33,17 @@ class PendingCheck:
     asked_at: float
     wants_body: bool
     conflicts: set[str] = field(default_factory=set)
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    has_ended: bool = False
+    # Most have no waiter but the one who asked.
+    awaited: asyncio.Event | None = None
     # With neither of these it was given up, and whoever waited asks again.
     cached: CachedObject | None = None
     error: BaseException | None = None
+
+    async def ended(self) -> None:
+        self.awaited = self.awaited or asyncio.Event()
+        if not self.has_ended:
+            await self.awaited.wait()
 
 
 class Revalidator:
@@ -88,9 +95,15 @@ class Revalidator:
             checks.remove(check)
             if not checks:
                 del self.pending[url]
-        check.ended.set()
+        check.has_ended = True
+        if check.awaited is not None:
+            check.awaited.set()
         if info is not None and check.conflicts <= {info.version}:
             check.cached = self.observe(url, info, check.asked_at)
+
+    def is_undisturbed(self, url: str, check: PendingCheck) -> bool:
+        """Whether nobody else has asked for the key, or heard of it, since the check began."""
+        return not (check.conflicts or check.awaited) and len(self.pending[url]) == 1
 
     def observe(self, url: str, info: ObjectInfo, asked_at: float) -> CachedObject:
         """Make ``info`` the current version."""

@@ -141,15 +141,17 @@ class OriginClient:
         self.counters.retries += 1
         await asyncio.sleep(pause_s)
 
-    def note_success(self, op: str, latency_s: float) -> None:
-        """Of a request that has just been answered, in this process or in a worker."""
-        self.hedging[op].note_answer(latency_s)
-        self.is_down, self.served_at = False, max(self.served_at, time.monotonic() - latency_s)
-        self.note_load(throttled=False)
+    def note_successes(self, op: str, latencies_s: list[float]) -> None:
+        """Of requests that have just been answered, in this process or in a worker."""
+        for latency_s in latencies_s:
+            self.hedging[op].note_answer(latency_s)
+        self.is_down = False
+        self.served_at = max(self.served_at, time.monotonic() - min(latencies_s))
+        self.note_load(throttled=False, count=len(latencies_s))
 
-    def note_load(self, *, throttled: bool) -> None:
+    def note_load(self, *, throttled: bool, count: int = 1) -> None:
         limit = self.concurrency.limit
-        self.concurrency.note_answer(self._ramped_width(), throttled=throttled)
+        self.concurrency.note_answer(self._ramped_width(), throttled=throttled, count=count)
         if self.concurrency.limit != limit:
             self._on_new_limit()
 
@@ -174,5 +176,5 @@ class OriginClient:
                 counters.in_flight -= 1
         latency_s = time.monotonic() - began_at
         counters.latency.add(latency_s)
-        self.note_success(op, latency_s)
+        self.note_successes(op, [latency_s])
         return answer

@@ -127,8 +127,12 @@ class EvictionPolicy:
         read: Expected | None = None,
         *,
         prefetched: bool = False,
+        first_use: int | None = None,
     ) -> None:
-        """Take in a block that was fetched for ``job``, and perhaps ``read`` already."""
+        """Take in a block that was fetched for ``job``, and perhaps ``read`` already.
+
+        ``first_use`` is where the job next needs it, if that is known.
+        """
         slot = block.slot
         if slot >= len(self._ranks):
             self._grow(slot + _SLOTS_TO_GROW_BY)
@@ -136,7 +140,10 @@ class EvictionPolicy:
         self._ranks[slot] = _NOT_DUE
         if not self._planned:
             self._lru.add_newest(slot)
-        self._place(block, now, job, read)
+        if job is None or first_use is None or len(self.jobs) > 1:
+            self._place(block, now, job, read)
+        else:
+            self._attach(block, self._holdings[job], first_use)
 
     def restore(self, slots: range, places: "array[int]", size: int) -> None:
         """Take in new slots of ``size`` bytes together, by their rising ``places`` at a stop."""

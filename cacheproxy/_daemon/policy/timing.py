@@ -65,10 +65,10 @@ class Concurrency:
         self._answers = 0
         self._throttled = 0
 
-    def note_answer(self, width: int, *, throttled: bool) -> None:
+    def note_answer(self, width: int, *, throttled: bool, count: int = 1) -> None:
         """``width`` is what would be in flight but for this limit, and may be far below it."""
-        self._answers += 1
-        self._throttled += throttled
+        self._answers += count
+        self._throttled += throttled * count
         window = min(self.limit // 2, max(_USUAL_WINDOW, width // 2))
         if self._answers < max(_SHORTEST_WINDOW, window):
             return

@@ -13,7 +13,6 @@ from cacheproxy._daemon.blocks import (
     Block,
     CachedObject,
     block_count,
-    block_length,
     block_span,
     blocks_between,
     part_in,
@@ -21,10 +20,9 @@ from cacheproxy._daemon.blocks import (
 from cacheproxy._daemon.cache.index import CacheIndex, Reservation
 from cacheproxy._daemon.fill.fetcher import Fetcher
 from cacheproxy._daemon.fill.fill import Fill
-from cacheproxy._daemon.fill.finder import Extent, Finder
-from cacheproxy._daemon.fill.pipeline import FillResult
+from cacheproxy._daemon.fill.finder import Answered, Extent, Finder
 from cacheproxy._daemon.fill.revalidator import Revalidator
-from cacheproxy._daemon.model import Entry, url_of
+from cacheproxy._daemon.model import Entry, ObjectInfo, url_of
 from cacheproxy._daemon.policy.eviction import Priority
 from cacheproxy._daemon.policy.timing import ByteRate
 from cacheproxy._daemon.prefetch.advice import warn_of_bucket
@@ -57,6 +55,25 @@ def wanted_of(entry: Entry, size: int) -> tuple[range, int]:
         return range(block_count(size)), size
     start, end = entry[1], size if entry[2] is None else min(entry[2], size)
     return (blocks_between(start, end), end - start) if start < end else (range(0), 0)
+
+
+@dataclass(slots=True)
+class _Run:
+    """Entries that the workers have."""
+
+    first: Prefetch
+    positions: dict[str, int]
+    reservation: Reservation
+    # What is held for each: on the disk, and in memory.
+    charge: int
+    room_bytes: int
+
+    def use_of(self, text: str) -> Priority:
+        """Without a position if its job is no longer waiting for that entry."""
+        manifest, position = self.first.manifest, self.positions[text]
+        if not manifest.live or manifest.job.speculative or manifest.cursor.is_passed(position):
+            return Priority(manifest.job)
+        return Priority(manifest.job, manifest.offset + position)
 
 
 @dataclass(eq=False)
@@ -159,13 +176,14 @@ class Runner:
         if not (may_start and memory.try_take(size, background=True)):
             return False
         self._in_workers_bytes += size
-        client, held_bytes = self._fetcher.origins.client(first.url), 0
-        for position, text in enumerate(map(url_of, entries), first.position):
-            reservation = self._cache.reserve(priority, text, room_bytes)
-            held_bytes += reservation.held_bytes
-            on_end = partial(self._end_in_worker, first, position, text, reservation, room_bytes)
-            self._finder.submit(client, text, room_bytes, on_end)
-        self._count(first, len(entries), held_bytes)
+        texts = list(map(url_of, entries))
+        positions = {text: position for position, text in enumerate(texts, first.position)}
+        reservation = self._cache.reserve(priority, max(texts, key=len), room_bytes, len(texts))
+        run = _Run(first, positions, reservation, reservation.held_bytes // len(texts), room_bytes)
+        self._count(first, len(texts), reservation.held_bytes)
+        client = self._fetcher.origins.client(first.url)
+        callbacks = run.use_of, partial(self._release, run), partial(self._end_in_workers, run)
+        self._finder.submit(client, texts, room_bytes, *callbacks)
         return True
 
     def conclude(self, prefetch: Prefetch) -> None:
@@ -214,48 +232,48 @@ class Runner:
             self._cache.release(reservation)
             prefetch.in_flight -= 1
             prefetch.was_fetched |= reservation.fetched_bytes > 0
-            self._end(prefetch, prefetch.cached, held_bytes, reservation.fetched_bytes)
+            info = None if prefetch.cached is None else prefetch.cached.info
+            self._end(prefetch, info, 1, held_bytes, reservation.fetched_bytes)
             self.conclude(prefetch)
 
-    def _end_in_worker(
-        self,
-        first: Prefetch,
-        position: int,
-        text: str,
-        reservation: Reservation,
-        room_bytes: int,
-        cached: CachedObject | None,
-        result: FillResult | None,
-    ) -> None:
-        manifest, held_bytes = first.manifest, reservation.held_bytes
-        self._cache.release(reservation)
-        self._in_workers_bytes -= room_bytes
-        self._fetcher.memory.give_back(room_bytes)
-        size = 0 if result is None else block_length(result.info.size, 0)
-        if result is not None and self._fetcher.take(cached, result, reservation.priority):
-            manifest.job.note_sizes([size])
-            manifest.job.fetches += 1
-            manifest.note_ready(size, was_fetched=True)
-        elif not manifest.is_cancelled:
+    def _release(self, run: _Run, count: int) -> None:
+        self._cache.release(run.reservation, count * run.charge)
+        self._in_workers_bytes -= count * run.room_bytes
+        self._fetcher.memory.give_back(count * run.room_bytes)
+
+    def _end_in_workers(self, run: _Run, answered: Answered) -> None:
+        manifest, (sizes, unfinished, info) = run.first.manifest, answered
+        if sizes:
+            manifest.job.note_sizes(sizes)
+            manifest.job.fetches += len(sizes)
+            run.reservation.note_fetched(sum(sizes))
+            manifest.note_ready(sum(sizes), was_fetched=True, count=len(sizes))
+        for text, size in () if manifest.is_cancelled else unfinished.items():
             # The daemon goes on from whatever the worker has brought.
-            url = AllowedUrl(parse_url(text))
-            prefetch = Prefetch(manifest, position, text, url, was_fetched=bool(result))
-            self.start_entry(prefetch, Reservation(reservation.priority, ahead=True))
-        self._end(first, cached, held_bytes, size)
+            url, position = AllowedUrl(parse_url(text)), run.positions[text]
+            prefetch = Prefetch(manifest, position, text, url, was_fetched=size is not None)
+            self.start_entry(prefetch, Reservation(run.reservation.priority, ahead=True))
+        count, size = len(sizes) + len(unfinished), sum(filter(None, unfinished.values()))
+        self._end(run.first, info, count, count * run.charge, sum(sizes) + size)
 
     def _end(
-        self, prefetch: Prefetch, cached: CachedObject | None, held_bytes: int, fetched_bytes: int
+        self,
+        prefetch: Prefetch,
+        info: ObjectInfo | None,
+        count: int,
+        held_bytes: int,
+        fetched_bytes: int,
     ) -> None:
         job = prefetch.manifest.job
-        self._count(prefetch, -1, -held_bytes)
+        self._count(prefetch, -count, -held_bytes)
         prefetch.manifest.counts.fetched_bytes += fetched_bytes
         job.renewed_at = self._clock()
         enough = _MOST_FETCHES_TO_JUDGE if job.in_flight else _FEWEST_FETCHES_TO_JUDGE
-        if cached is not None and not job.is_judged and job.fetches >= enough:
+        if info is not None and not job.is_judged and job.fetches >= enough:
             job.is_judged = True
             # The best recent latency, which a busy daemon does not inflate.
             latency_s = self._fetcher.origins.client(prefetch.url).hedging["get"].fastest_s
-            warn_of_bucket(job.name, prefetch.url, cached.info, latency_s)
+            warn_of_bucket(job.name, prefetch.url, info, latency_s)
         self.rate.spend(fetched_bytes - held_bytes, time.monotonic())
         self.has_news.set()
 

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import cast
 
@@ -13,12 +12,13 @@ import uvloop
 from msgspec.structs import replace
 
 from cacheproxy._daemon.access import AllowedUrl
-from cacheproxy._daemon.blocks import StoredFile
+from cacheproxy._daemon.cache.names import pack
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.fill.memory import MemoryBudget, Urgency
 from cacheproxy._daemon.fill.pipeline import open_block, run_fill
 from cacheproxy._daemon.fill.workers import messages
 from cacheproxy._daemon.fill.workers.messages import FillOrder, Outcome, Report
+from cacheproxy._daemon.fill.workers.writer import Writer
 from cacheproxy._daemon.heap import calm_the_collector, keep_heap_trimmed
 from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.origin.transfer import Transfer
@@ -28,7 +28,6 @@ from cacheproxy._daemon.store.folder import Folder
 from cacheproxy._daemon.tasks import Tasks, ends_within
 from cacheproxy._protocol.urls import parse_url
 
-_WRITE_PATIENCE_S = 1.0
 _MEMORY_PATIENCE_S = 2.0
 _GATHER_S = 0.005
 
@@ -45,8 +44,10 @@ class Worker:
         self._memory = MemoryBudget(settings.fill_memory_bytes)
         self._unsent_bytes = 0
         # They make no folder that has gone: only the daemon knows whether its disk is there.
-        self._files = [BlockFiles(it.blocks, it.folder_mode, it.file_mode) for it in folders]
-        self._writers = [ThreadPoolExecutor(1) for _ in folders]
+        files = [BlockFiles(it.blocks, it.folder_mode, it.file_mode) for it in folders]
+        self._writers = [Writer(it, self._note_outcomes) for it in files]
+        for writer in self._writers:
+            self.tasks.keep_running(writer.run)
         self._outcomes: list[Outcome] = []
         self._has_outcomes = asyncio.Event()
 
@@ -78,8 +79,15 @@ class Worker:
         try:
             outcome = await self._fetch(order)
         finally:
-            self._outcomes.append(outcome)
-            self._has_outcomes.set()
+            body = outcome.body
+            if body is not None and order.disk is not None and len(body) <= order.room_bytes:
+                self._writers[order.disk].add(order, outcome)
+            else:
+                self._note_outcomes([outcome])
+
+    def _note_outcomes(self, outcomes: list[Outcome]) -> None:
+        self._outcomes += outcomes
+        self._has_outcomes.set()
 
     async def _fetch(self, order: FillOrder) -> Outcome:
         url, asked_at = AllowedUrl(parse_url(order.url)), time.monotonic()
@@ -94,30 +102,16 @@ class Worker:
             if excess_bytes and not await self._take_memory(excess_bytes):
                 return Outcome(order.file_id)
             try:
-                info, crcs, block, _ = await run_fill(transfer, known, span, None)
+                result = await run_fill(transfer, known, span, None)
             finally:
                 self._unsent_bytes += excess_bytes
-        body = cast(bytes, block)
-        if not excess_bytes and (file := await self._write(order, body)):
-            return Outcome(order.file_id, info, crcs, latency_s, file.crc32)
-        return Outcome(order.file_id, info, crcs, latency_s, body=body)
+        info, body = result.info, cast(bytes, result.body)
+        packed = pack(order.tag, order.url, info) if order.tag and len(body) == info.size else None
+        return Outcome(order.file_id, info, result.crcs, latency_s, body=body, packed=packed)
 
     async def _take_memory(self, size: int) -> bool:
         give_up_at = time.monotonic() + _MEMORY_PATIENCE_S
         return await self._memory.take(size, Urgency, lambda: time.monotonic() > give_up_at)
-
-    async def _write(self, order: FillOrder, body: bytes) -> StoredFile | None:
-        if order.disk is None:
-            return None
-        files, writer = self._files[order.disk], self._writers[order.disk]
-        writing = writer.submit(files.write, order.file_id, order.url, body)
-        try:
-            async with asyncio.timeout(_WRITE_PATIENCE_S):
-                return await asyncio.wrap_future(writing)
-        except OSError:
-            # A slow write may yet land.
-            writer.submit(files.delete, order.file_id)
-            return None
 
 
 def _impatient(settings: ServiceSettings) -> ServiceSettings:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from msgspec import Struct, msgpack
 
 from cacheproxy._daemon.blocks import block_span
+from cacheproxy._daemon.cache.names import Packed
 from cacheproxy._daemon.counters import OriginCounters
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.settings import ServiceSettings
@@ -30,6 +31,8 @@ class FillOrder(Struct, array_like=True, gc=False):
     start: int = 0
     # None asks for the first block of whichever version is current.
     known: ObjectInfo | None = None
+    # Of the endpoint, for ``Outcome.packed``.
+    tag: str = ""
     file_id: int = 0
     # None if no disk can take the file, and the daemon is to have the bytes.
     disk: int | None = None
@@ -49,6 +52,7 @@ class Outcome(Struct, array_like=True, gc=False):
     crc32: int = 0
     # The block, if it could not be written.
     body: bytes | None = None
+    packed: Packed | None = None
 
 
 class Report(Struct, array_like=True):

@@ -5,6 +5,7 @@ import logging
 import socket
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,8 +25,8 @@ from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
 log = logging.getLogger(__name__)
 
-# Called once for each order, with None if it is declined. It then owns the file, if there is one.
-OnEnd = Callable[[FillResult | None], None]
+# Some orders, each with its result or None if it is declined. The callee owns their files.
+Ended = list[tuple[FillOrder, FillResult | None]]
 
 _HUNG_AFTER_S = 5.0
 _DISK_PATIENCE_S = 1.0
@@ -34,12 +35,18 @@ _LONGEST_REST_S = 60.0
 
 
 @dataclass(slots=True, eq=False)
+class _Submission:
+    client: OriginClient
+    on_end: Callable[[Ended], None]
+
+
+@dataclass(slots=True, eq=False)
 class _Worker:
     process: asyncio.subprocess.Process
     writer: asyncio.StreamWriter
     heard_at: float = 0.0
     unsent: list[FillOrder] = field(default_factory=list)
-    awaited: dict[int, tuple[FillOrder, OriginClient, OnEnd]] = field(default_factory=dict)
+    awaited: dict[int, tuple[FillOrder, _Submission]] = field(default_factory=dict)
 
 
 class Workers:
@@ -65,17 +72,22 @@ class Workers:
                 self._tasks.keep_running(self._keep_one)
         return bool(self.ready)
 
-    def submit(self, client: OriginClient, order: FillOrder, on_end: OnEnd) -> None:
-        """The caller holds the order's room, on the disk and in the budget for memory."""
+    def submit(
+        self, client: OriginClient, orders: list[FillOrder], on_end: Callable[[Ended], None]
+    ) -> None:
+        """The caller holds their room, on the disk and in the budget for memory."""
         worker = min(self.ready, key=lambda worker: len(worker.awaited))
-        if (volume := self._volume.choose(order.room_bytes)) is None:
-            order.file_id = self._volume.ids.new(1)
-        else:
-            order.file_id, order.disk = volume.new_id(), volume.number
-            volume.space.reserved_bytes += order.room_bytes
-        worker.awaited[order.file_id] = (order, client, on_end)
-        worker.unsent.append(order)
-        client.counters.in_flight += 1
+        submission, room_bytes = _Submission(client, on_end), sum(it.room_bytes for it in orders)
+        if (volume := self._volume.choose(room_bytes)) is not None:
+            volume.space.reserved_bytes += room_bytes
+        for order in orders:
+            if volume is None:
+                order.file_id = self._volume.ids.new(1)
+            else:
+                order.file_id, order.disk = volume.new_id(), volume.number
+            worker.awaited[order.file_id] = order, submission
+        worker.unsent += orders
+        client.counters.in_flight += len(orders)
         self._has_orders.set()
 
     def reconfigure(self) -> None:
@@ -105,8 +117,7 @@ class Workers:
                 if has_room:
                     messages.send(worker.writer, orders)
                 elif worker in self.ready:
-                    for order in orders:
-                        self._conclude(worker, Outcome(order.file_id))
+                    self._conclude(worker, [Outcome(order.file_id) for order in orders])
 
     async def _keep_one(self) -> None:
         rest_s = _SHORTEST_REST_S
@@ -149,23 +160,33 @@ class Workers:
             self.ready.append(worker)
         worker.heard_at = time.monotonic()
         self._origins.add_counters(report.counters)
-        for outcome in report.outcomes:
-            self._conclude(worker, outcome)
+        self._conclude(worker, report.outcomes)
 
-    def _conclude(self, worker: _Worker, outcome: Outcome) -> None:
-        order, client, on_end = worker.awaited.pop(outcome.file_id)
-        client.counters.in_flight -= 1
+    def _conclude(self, worker: _Worker, outcomes: list[Outcome]) -> None:
+        ended: defaultdict[_Submission, Ended] = defaultdict(list)
+        latencies_s: defaultdict[OriginClient, list[float]] = defaultdict(list)
+        for outcome in outcomes:
+            order, submission = worker.awaited.pop(outcome.file_id)
+            ended[submission].append((order, self._result(order, outcome)))
+            if outcome.info is not None:
+                latencies_s[submission.client].append(outcome.latency_s)
+        for client, some in latencies_s.items():
+            client.note_successes("get", some)
+        for submission, results in ended.items():
+            submission.client.counters.in_flight -= len(results)
+            submission.on_end(results)
+
+    def _result(self, order: FillOrder, outcome: Outcome) -> FillResult | None:
+        info, body = outcome.info, outcome.body
         if order.disk is not None:
-            self._volume[order.disk].space.reserved_bytes -= order.room_bytes
-        if (info := outcome.info) is None:
-            return on_end(None)
-        client.note_success("get", outcome.latency_s)
-        if outcome.body is not None or order.disk is None:
-            return on_end(FillResult(info, outcome.crcs, outcome.body or b""))
-        length = len(order.span(info.size))
-        file = StoredFile(order.file_id, order.url, length, outcome.crc32, order.disk)
-        self._volume[file.disk].space.take(file.url, file.length)
-        return on_end(FillResult(info, outcome.crcs, b"", file))
+            space = self._volume[order.disk].space
+            space.reserved_bytes -= order.room_bytes
+            if info is not None and body is None:
+                length = info.size if outcome.packed else len(order.span(info.size))
+                space.take(order.url, length)
+                file = StoredFile(order.file_id, order.url, length, outcome.crc32, order.disk)
+                return FillResult(info, outcome.crcs, b"", file, outcome.packed)
+        return None if info is None else FillResult(info, outcome.crcs, body or b"")
 
     async def _end(self, process: asyncio.subprocess.Process, worker: _Worker | None) -> None:
         if worker in self.ready:
@@ -183,4 +204,4 @@ class Workers:
                         file = StoredFile(order.file_id, order.url, order.room_bytes, 0, order.disk)
                         self._volume[file.disk].space.take(file.url, file.length)
                         self._volume.delete(file)
-                    self._conclude(worker, Outcome(order.file_id))
+                self._conclude(worker, [Outcome(file_id) for file_id in worker.awaited])
