@@ -40,7 +40,9 @@ def test_the_defaults_are_loopback_and_the_users_cache_folder(monkeypatch):
     listeners = [settings.listen, settings.s3_listen, settings.gcs_listen]
     assert list(map(str, listeners)) == [f"127.0.0.1:{port}" for port in (8470, 8471, 8472)]
     assert settings.service == ServiceSettings(
-        cache_dirs=(Path("/caches/cacheproxy"),), most_fill_memory_bytes=2**30
+        cache_dirs=(Path("/caches/cacheproxy"),),
+        most_fill_memory_bytes=2**30,
+        max_cached_blocks=2**30 // 150,
     )
 
 

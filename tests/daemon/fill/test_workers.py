@@ -323,5 +323,6 @@ def test_a_block_that_a_reader_waits_for_is_taken_back_from_a_slow_worker(daemon
             daemon.client.read(url, BLOCK_BYTES, BLOCK_BYTES + 9)
             == content.read()[BLOCK_BYTES:][:9]
         )
-    assert agents_for(bucket, "shard/").count(agents_for(bucket, "first/0")[0]) == 2
     assert daemon.job.wait(60).complete
+    gets = [it.headers["User-Agent"] for it in bucket.log if (it.op, it.key) == ("get", "shard/0")]
+    assert gets.count(agents_for(bucket, "first/0")[0]) == 2
