@@ -7,7 +7,7 @@ new blocks are admitted at once. Otherwise they wait until every row is in and e
 import asyncio
 import time
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -264,9 +264,12 @@ class DiskRecovery:
                     row.checked_at = row.checked_at if row.checked_at <= now else LONG_AGO
             kinds = self._sort_out(shard, rows)
             for kind in (False, True):
-                is_of_kind = [it is kind for it in kinds]
-                if some := list(compress(rows, is_of_kind)):
-                    own_places = array("q", compress(places, is_of_kind))
+                if count := kinds.count(kind):
+                    some, own_places = rows, places
+                    if count < len(rows):
+                        is_of_kind = [it is kind for it in kinds]
+                        some = list(compress(rows, is_of_kind))
+                        own_places = array("q", compress(places, is_of_kind))
                     charge = cache.restore(shard, self._disk, some, own_places)
                     self._volume.space.count(-min(charge, self._unloaded_bytes))
                     self._unloaded_bytes = max(0, self._unloaded_bytes - charge)
@@ -282,9 +285,16 @@ class DiskRecovery:
         dropped = set()
         if len(overtaken) >= _MOST_OVERTAKEN:
             overtaken = set(digests)
-        if not overtaken.isdisjoint(digests) or len(set(digests)) < len(digests):
-            dropped = _superseded(rows, self._cache.names.name_in, overtaken)
-        is_known = map(self._cache.table.digests(shard).__contains__, digests)
+        counts = Counter(digests)
+        # Among millions, some digests are the same by chance.
+        repeated = (
+            compress(counts, map((1).__lt__, counts.values())) if len(counts) < len(rows) else ()
+        )
+        if suspects := overtaken.union(repeated):
+            ats = compress(range(len(rows)), map(suspects.__contains__, digests))
+            dropped = _superseded(rows, ats, self._cache.names.name_in, overtaken)
+        known = self._cache.table.digests(shard)
+        is_known = map(known.__contains__, digests if known else ())
         for at in compress(range(len(rows)), is_known):
             if at not in dropped and not self._is_news(rows[at]):
                 dropped.add(at)
@@ -331,14 +341,16 @@ def _by_block(rows: list[Row], places: "array[int]") -> tuple[list[Row], "array[
     return [row for row, _ in pairs], array("q", [place for _, place in pairs])
 
 
-def _superseded(rows: list[Row], name_in: Callable[[Row], str], overtaken: set[int]) -> set[int]:
-    """The rows of those digests, and any that repeats or contradicts a later file of its name.
+def _superseded(
+    rows: list[Row], ats: Iterable[int], name_in: Callable[[Row], str], overtaken: set[int]
+) -> set[int]:
+    """Of the rows at ``ats``: the overtaken, and any that repeats or contradicts a later file.
 
     Only a damaged page leaves such, by the removals that were lost with it.
     """
     dropped, by_digest = set(), defaultdict(list)
-    for at, row in enumerate(rows):
-        by_digest[row.digest].append(at)
+    for at in ats:
+        by_digest[rows[at].digest].append(at)
     for digest, alike in by_digest.items():
         if digest in overtaken:
             dropped.update(alike)
@@ -348,11 +360,8 @@ def _superseded(rows: list[Row], name_in: Callable[[Row], str], overtaken: set[i
             for at in sorted(alike, key=lambda at: -rows[at].file_id):
                 row, name, info = rows[at], name_in(rows[at]), info_in(rows[at])
                 span = (name, row.part and row.part.start, row.length)
-                if (
-                    versions.setdefault(name, (info.version, info.size))
-                    != (info.version, info.size)
-                    or span in spans
-                ):
+                version = info.version, info.size
+                if versions.setdefault(name, version) != version or span in spans:
                     dropped.add(at)
                 spans.add(span)
     return dropped
