@@ -77,6 +77,15 @@ def offset(value: SupportsIndex) -> int:
         ) from None
 
 
+def forward_range(url: str, start: int | None, end: int | None) -> tuple[int, int | None] | None:
+    """The bounds of a slice of ``url`` as plain integers, unless it is empty or from the end."""
+    url_text(url)
+    start = start if type(start) is int else 0 if start is None else offset(start)
+    end = end if type(end) is int or end is None else offset(end)
+    is_forward = 0 <= start < (_MAX_OFFSET if end is None else end) <= _MAX_OFFSET
+    return (start, end) if is_forward else None
+
+
 def seconds(name: str, value: float, *, zero_allowed: bool = False) -> float:
     """A finite length of time."""
     if isinstance(value, int | float) and 0 <= value < math.inf and (value or zero_allowed):

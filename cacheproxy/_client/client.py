@@ -14,6 +14,7 @@ from cacheproxy._client.address import find_address
 from cacheproxy._client.arguments import Entry, WireEntry
 from cacheproxy._client.batches import read_batch
 from cacheproxy._client.direct import Direct
+from cacheproxy._client.direct_blocks import DirectRanges
 from cacheproxy._client.files import ObjectFile
 from cacheproxy._client.jobs import Job, wire_entries
 from cacheproxy._client.lease import Lease, Leases
@@ -53,8 +54,8 @@ class Client:
         timeout: Seconds for which the daemon may send nothing. Keep it above the daemon's own
             deadline for the origin, whose error says more.
         reconnect_timeout: Seconds to wait for a daemon that has answered before to come back.
-        direct: Whether ``read_many``, ``stream`` and ``open`` read the daemon's files themselves
-            where they can. By default they do, unless ``$CACHEPROXY_DIRECT_READS`` is 0.
+        direct: Whether to read the daemon's files in place where that is possible and quicker.
+            By default it is on, unless ``$CACHEPROXY_DIRECT_READS`` is 0.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class Client:
             token=find_token(token),
         )
         self._direct = Direct(self._transport, direct)
+        self._ranges = DirectRanges(self._direct)
         self._leases = Leases()
 
     def __repr__(self) -> str:
@@ -91,6 +93,7 @@ class Client:
 
     def close(self) -> None:
         """Close the idle connections. Jobs run on, and a later call connects again."""
+        self._ranges.report()
         self._transport.close()
 
     def read(
@@ -107,7 +110,13 @@ class Client:
         ``fresh`` makes the daemon ask the origin whether its copy is current.
         """
         name = self._before_read(job, [url])
-        body = RemoteObject(self._transport, url, fresh=fresh, job=name).read(start, end)
+        body = None
+        if start is None and end is None:
+            body = self._read_whole(url, fresh, name)
+        elif not fresh and (bounds := arguments.forward_range(url, start, end)):
+            body = self._ranges.read(url, *bounds, name)
+        if body is None:
+            body = self._remote(url, fresh, name).read(start, end)
         self._after_read(name, url)
         return body
 
@@ -124,8 +133,11 @@ class Client:
         """Like ``read``, but straight into the front of ``buffer``. Returns the count of bytes."""
         with arguments.writable_bytes(buffer) as view:
             name = self._before_read(job, [url])
-            remote = RemoteObject(self._transport, url, fresh=fresh, job=name)
-            length = remote.readinto(view, start, end)
+            length = None
+            if not fresh and (bounds := arguments.forward_range(url, start, end)):
+                length = self._ranges.readinto(url, view, *bounds, name)
+            if length is None:
+                length = self._remote(url, fresh, name).readinto(view, start, end)
         self._after_read(name, url)
         return length
 
@@ -166,9 +178,10 @@ class Client:
             return []
         name = self._before_read(job, batch)
         bodies: builtins.list[bytes | CacheProxyError | None] = [None] * len(batch)
-        if not fresh:
-            whole = iter(self._direct.read_many([it for it in batch if isinstance(it, str)], name))
-            bodies = [next(whole) if isinstance(entry, str) else None for entry in batch]
+        if fresh:
+            self._ranges.forget()
+        else:
+            bodies[:] = self._direct.read_many(batch, name)
         places = [place for place, body in enumerate(bodies) if body is None]
         rest = [batch[place] for place in places]
         with closing(read_batch(self._transport, rest, fresh=fresh, job=name)) as outcomes:
@@ -181,11 +194,11 @@ class Client:
 
     def stat(self, url: str, *, fresh: bool = False) -> ObjectInfo:
         """The object's size, ETag and time of change."""
-        return RemoteObject(self._transport, url, fresh=fresh).stat()
+        return self._remote(url, fresh).stat()
 
     def checksums(self, url: str, *, fresh: bool = False) -> dict[str, str]:
         """Those that the origin keeps of the whole object, in base64, by algorithm. Maybe none."""
-        return RemoteObject(self._transport, url, fresh=fresh).checksums()
+        return self._remote(url, fresh).checksums()
 
     def exists(self, url: str, *, fresh: bool = False) -> bool:
         """False only if the origin says that the object is absent. Other failures raise."""
@@ -274,7 +287,7 @@ class Client:
         if (content_type, metadata, if_match) != (None, None, None):
             raise InvalidRequestError("content_type, metadata and if_match are for mode 'wb'")
         name = self._before_read(job, [url])
-        remote = RemoteObject(self._transport, url, fresh=fresh, job=name)
+        remote = self._remote(url, fresh, name)
         file = files.open_file(remote, self._direct, mode, encoding, errors, newline)
         self._after_read(name, url)
         return file
@@ -343,7 +356,7 @@ class Client:
         job: Job | str | None = None,
     ) -> ObjectInfo:
         """Save one object as ``path``, which appears whole or not at all."""
-        remote = RemoteObject(self._transport, url, fresh=fresh, job=self._before_read(job, [url]))
+        remote = self._remote(url, fresh, self._before_read(job, [url]))
         with paths.replacing(path) as file:
             return remote.copy_to(file)
 
@@ -364,7 +377,7 @@ class Client:
         job: Job | str | None = None,
     ) -> AbstractContextManager[str]:
         """A context manager that gives the path of a temporary copy, with the key's suffix."""
-        remote = RemoteObject(self._transport, url, fresh=fresh, job=self._before_read(job, [url]))
+        remote = self._remote(url, fresh, self._before_read(job, [url]))
         return files.temporary_copy(remote, url, folder)
 
     def list(
@@ -408,6 +421,7 @@ class Client:
         ``paced`` job keeps ahead of its reader instead. ``label`` begins the job's unique name.
         """
         entries = wire_entries(urls)
+        self._ranges.forget()
         lease = Lease(self._transport, label)
         try:
             lease.post(entries, paced=paced)
@@ -441,8 +455,24 @@ class Client:
 
     def status(self) -> dict[str, Any]:
         """The daemon's ``/v1/status``: its cache, reads, origins and jobs."""
+        self._ranges.report()
         status: dict[str, Any] = self._transport.call("GET", "/v1/status")
         return status
+
+    def _remote(self, url: str, fresh: bool, job: str | None = None) -> RemoteObject:
+        if fresh:
+            # The file of a version that proves replaced goes a moment after the answer.
+            self._ranges.forget()
+        return RemoteObject(self._transport, url, fresh=fresh, job=job)
+
+    def _read_whole(self, url: str, fresh: bool, job: str | None) -> bytes:
+        remote, body = self._remote(url, fresh, job), None
+        if self._direct.expects_large and not fresh:
+            (body,) = self._direct.read([url], job)
+        if body is None:
+            body = remote.read(None, None)
+        self._direct.note_size(len(body))
+        return body
 
     def _before_read(self, job: Job | str | None, entries: Sequence[Entry]) -> str | None:
         """The job's name. If the trainer has paused, the job may have expired meanwhile."""

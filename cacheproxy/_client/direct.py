@@ -1,22 +1,27 @@
 """Direct reads: the daemon says where the files are, and is told afterwards which were read."""
 
 import json
+import logging
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from cacheproxy._client.arguments import Entry, to_wire
 from cacheproxy._client.batches import request_for
-from cacheproxy._client.blocks import BlockReader
 from cacheproxy._client.connections import Answer
+from cacheproxy._client.grants import Grant
 from cacheproxy._client.transport import Transport
-from cacheproxy._protocol.blockfile import FORMAT
+from cacheproxy._protocol.blockfile import BLOCK_BYTES, FORMAT
 from cacheproxy._protocol.errors import CacheProxyError, InvalidRequestError, WaitTimeoutError
 from cacheproxy._protocol.limits import MAX_LOCATE_REQUEST_BYTES, MAX_LOCATE_URLS
 from cacheproxy._protocol.urls import shown
 
+log = logging.getLogger("cacheproxy")
+
 DIRECT_VARIABLE = "CACHEPROXY_DIRECT_READS"
 
+_PATH = "/v1/locate"
 _SWITCH = {
     **dict.fromkeys(("", "1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -25,37 +30,8 @@ _SWITCH = {
 _FEWEST_URLS = 8
 _FRUITLESS_GRANTS_TO_REST = 3
 _REST_S = 60.0
+_READS_NEAR_A_LARGE_ONE = 8
 _SILENCE_S = 10.0
-
-
-class Grant:
-    """One answer of the daemon, for the first ``count`` of the URLs asked for."""
-
-    def __init__(self, fields: dict[str, Any], asked_at: float) -> None:
-        self.id: str | None = fields["grant"]
-        self.expires_at: float = asked_at + fields["valid_s"]
-        self._files: list[list[int] | None] = fields["files"]
-        self.count = len(self._files)
-        self.tried = 0
-        self.failed: list[int] = []
-        self._reader = BlockReader.of(fields)
-        self.folder = self._reader.folder
-
-    @property
-    def was_fruitless(self) -> bool:
-        all_failed = len(self.failed) == sum(map(bool, self._files[: self.tried]))
-        return all_failed and not self._reader.has_met_the_disk
-
-    def read_next(self, url: str) -> bytes | None:
-        """The next object, whose URL this is, or None if it must come over HTTP."""
-        index = self.tried
-        body = None
-        if file := self._files[index]:
-            body = self._reader.read(*file[:2])
-            if body is None:
-                self.failed.append(index)
-        self.tried = index + 1
-        return body
 
 
 class Direct:
@@ -68,6 +44,9 @@ class Direct:
         # The start of the daemon whose files were of no use, and until when it is not asked.
         self._rest: tuple[str | None, float] = (None, 0.0)
         self._silent_until = 0.0
+        # The last batch came from the disk, so the next is likely to.
+        self._is_on_disk = False
+        self._reads_to_locate = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Direct, (self.transport, self._enabled)
@@ -78,88 +57,115 @@ class Direct:
         resting = instance == self.transport.instance and time.monotonic() < until
         return self._enabled and not resting
 
-    def read_many(self, urls: Sequence[str], job: str | None) -> list[bytes | None]:
-        """Each object's body, or None where it must come over HTTP."""
+    @property
+    def expects_large(self) -> bool:
+        """Alone, only a large object earns back the requests for its files."""
+        return self._reads_to_locate > 0 and self.is_usable
+
+    def note_size(self, size: int) -> None:
+        """Of an object that was opened, or read alone."""
+        is_large = size > BLOCK_BYTES
+        self._reads_to_locate = _READS_NEAR_A_LARGE_ONE if is_large else self._reads_to_locate - 1
+
+    def read_many(self, entries: Sequence[Entry], job: str | None) -> list[bytes | None]:
+        """Each entry's body, or None where it must come over HTTP."""
+        return self.read(entries, job) if len(entries) >= _FEWEST_URLS else [None] * len(entries)
+
+    def read(self, entries: Sequence[Entry], job: str | None) -> list[bytes | None]:
+        """The same, however few they are."""
         bodies: list[bytes | None] = []
-        grant = None
-        while len(urls) - len(bodies) >= _FEWEST_URLS and self.is_usable:
-            wanted = urls[len(bodies) : len(bodies) + MAX_LOCATE_URLS]
-            grant = self.locate(wanted, job, grant)
+        grant, on_disk = None, []
+        while len(bodies) < len(entries) and self.is_usable:
+            wanted = entries[len(bodies) : len(bodies) + MAX_LOCATE_URLS]
+            grant = self.locate(wanted, job, self.conclude([grant]), load=self._is_on_disk)
+            first = len(bodies)
             # No expiry here: the call has begun, and the objects were fresh within it.
             bodies += map(grant.read_next, wanted[: grant.count])
-        if (report := self._conclude(grant)) is not None:
+            on_disk += [first + place for place in grant.on_disk]
+        while on_disk and self.is_usable:
+            wanted = [entries[place] for place in on_disk[:MAX_LOCATE_URLS]]
+            grant = self.locate(wanted, job, self.conclude([grant]), load=True)
+            for place in on_disk[: grant.count]:
+                bodies[place] = grant.read_next(entries[place])
+            del on_disk[: grant.count]
+        if grant is not None:
+            self._is_on_disk = grant.loads > 0 and 2 * grant.count > min(
+                len(entries), MAX_LOCATE_URLS
+            )
             # The connection has only just been used, so it is as good as sure to be open.
-            self.transport.tell("/v1/locate", {"report": report})
-        return bodies + [None] * (len(urls) - len(bodies))
+            self.send(self.conclude([grant]), waits=bool(grant.reader.unsound))
+        return bodies + [None] * (len(entries) - len(bodies))
 
     def locate(
-        self, urls: Sequence[str], job: str | None, used: Grant | None, *, in_order: bool = False
+        self, entries: Sequence[Entry], job: str | None, news: dict[str, Any], **options: Any
     ) -> Grant:
-        """Ask for the next files, and report on the ``used`` grant in the same request."""
-        options = {
-            "format": FORMAT,
-            "job": job,
-            "in_order": in_order,
-            "report": self._conclude(used),
-        }
-        _, body = request_for(urls, options, MAX_LOCATE_REQUEST_BYTES)
-        asked_at = time.monotonic()
-        text = self.transport.fetch("POST", "/v1/locate", Answer.read_rest, body=body)
-        return Grant(json.loads(text), asked_at)
+        """Ask for the next files, and give the ``news`` of earlier ones in the same request."""
+        body, asked_at = _request(entries, job, news | options), time.monotonic()
+        text = self.transport.fetch("POST", _PATH, Answer.read_rest, body=body)
+        return Grant(json.loads(text), asked_at, may_load=options.get("load", False))
 
     def locate_ahead(
-        self, urls: Sequence[str], job: str, used: Grant | None
+        self, entries: Sequence[Entry], job: str, news: dict[str, Any], *, load: bool
     ) -> Callable[[], Grant | None]:
         """The same for a run that is not yet due. Call the result once, for the grant if any."""
-        report = self._conclude(used)
-        options = {"format": FORMAT, "job": job, "in_order": True, "ahead": True, "report": report}
-        _, body = request_for(urls, options, MAX_LOCATE_REQUEST_BYTES)
+        body = _request(entries, job, {**news, "in_order": True, "ahead": True, "load": load})
         asked_at, pid = time.monotonic(), os.getpid()
-        collect = self.transport.ask_ahead("/v1/locate", body)
+        collect = self.transport.ask_ahead(_PATH, body)
 
         def grant() -> Grant | None:
             if (text := collect()) is not None:
-                return Grant(json.loads(text), asked_at)
+                return Grant(json.loads(text), asked_at, may_load=load)
             if pid == os.getpid():
-                self._send_report(report)
+                self.send(news)
             return None
 
         return grant
 
-    def report(self, used: Grant | None) -> None:
-        self._send_report(self._conclude(used))
+    def conclude(self, used: Iterable[Grant | None]) -> dict[str, Any]:
+        """What the daemon is to be told of these grants."""
+        reports = []
+        for grant in filter(None, used):
+            if grant.has_hung:
+                log.warning("the cache's disk hangs, so reads go through the daemon for a minute")
+                self._start_rest()
+            if grant.reader.has_read:
+                self._fruitless_grants = 0
+            elif len(grant.failed) > len(grant.on_disk):
+                self.note_fruitless(grant)
+            if grant.id is not None:
+                reports.append(grant.report())
+        return {"reports": reports} if reports else {}
 
-    def post_if_possible(self, path: str, request: dict[str, Any]) -> None:
-        """For a report. The bytes are good without it, and a lost daemon has lost its counts."""
-        if time.monotonic() >= self._silent_until:
-            try:
-                self.transport.call("POST", path, request, patient=False)
-            except WaitTimeoutError:
-                # Or each file that is closed would wait for a suspended daemon in its turn.
-                self._silent_until = time.monotonic() + _SILENCE_S
-            except CacheProxyError:
-                pass
+    def send(self, news: dict[str, Any], *, waits: bool = True) -> None:
+        """The bytes are good without it, and a lost daemon has lost its counts."""
+        if not news or time.monotonic() < self._silent_until:
+            return
+        if not waits:
+            self.transport.tell(_PATH, {**news, "format": FORMAT})
+            return
+        try:
+            self.transport.call("POST", _PATH, {**news, "format": FORMAT}, patient=False)
+        except WaitTimeoutError:
+            # Or each file that is closed would wait for a suspended daemon in its turn.
+            self._silent_until = time.monotonic() + _SILENCE_S
+        except CacheProxyError:
+            pass
 
-    def _send_report(self, report: dict[str, Any] | None) -> None:
-        if report is not None:
-            self.post_if_possible("/v1/locate", {"report": report})
-
-    def note_fruitful(self) -> None:
-        self._fruitless_grants = 0
-
-    def note_fruitless(self, folder: str) -> None:
+    def note_fruitless(self, grant: Grant) -> None:
+        """None of its files could be read."""
         self._fruitless_grants += 1
-        if self._fruitless_grants >= _FRUITLESS_GRANTS_TO_REST or not os.access(folder, os.X_OK):
-            self._rest = (self.transport.instance, time.monotonic() + _REST_S)
+        is_in_reach = any(os.access(folder, os.X_OK) for folder in grant.reader.folders)
+        if self._fruitless_grants >= _FRUITLESS_GRANTS_TO_REST or not is_in_reach:
+            self._start_rest()
 
-    def _conclude(self, used: Grant | None) -> dict[str, Any] | None:
-        if used is None or used.id is None:
-            return None
-        if used.failed and used.was_fruitless:
-            self.note_fruitless(used.folder)
-        else:
-            self.note_fruitful()
-        return {"grant": used.id, "tried": used.tried, "failed": used.failed}
+    def _start_rest(self) -> None:
+        self._rest = (self.transport.instance, time.monotonic() + _REST_S)
+
+
+def _request(entries: Sequence[Entry], job: str | None, options: dict[str, Any]) -> bytes:
+    options = {"format": FORMAT, "user": os.geteuid(), "job": job, **options}
+    wired = [entry if type(entry) is str else to_wire(entry) for entry in entries]
+    return request_for(wired, options, MAX_LOCATE_REQUEST_BYTES)[1]
 
 
 def _from_environment() -> bool:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from cacheproxy._client.arguments import offset
+from cacheproxy._client.blocks import blank
 from cacheproxy._client.connections import Answer
 from cacheproxy._client.direct import Direct
 from cacheproxy._client.direct_blocks import DirectBlocks
@@ -19,6 +20,8 @@ from cacheproxy._protocol.ranges import OPENING_BYTES, ByteRange
 # The least that a request fetches. It costs little more than a single byte does.
 _BUFFER_BYTES = 32 * 2**10
 _MAX_READ_AHEAD_BYTES = 4 * 2**20
+# In place, more would save little, and no longer fit the processor's cache.
+_IN_PLACE_BYTES = 256 * 2**10
 
 _SUFFIX = re.compile(r"(?:\.[\w+-]{1,20}){1,3}\Z", re.ASCII)
 
@@ -32,11 +35,11 @@ class _PinnedReader(io.RawIOBase):
 
     mode = "rb"
 
-    def __init__(self, remote: RemoteObject, direct: Direct, info: ObjectInfo, head: bytes) -> None:
-        self.name = info.url
+    def __init__(self, remote: RemoteObject, blocks: DirectBlocks, head: bytes) -> None:
+        self.name = blocks.info.url
         self._remote = remote
-        self._info = info
-        self._blocks = DirectBlocks(direct, info, remote.job)
+        self._info = blocks.info
+        self._blocks = blocks
         self._position = 0
         self._window = memoryview(head)
         self._window_start = 0
@@ -73,8 +76,7 @@ class _PinnedReader(io.RawIOBase):
         else:
             if start != self._fetched_to:
                 self._run_bytes = 0
-            in_place = self._blocks.readinto(view, start, self._fetched_to)
-            fetched = in_place or self._fetch(view, start)
+            fetched = self._read_in_place(view, start) or self._fetch(view, start)
             self._fetched_to = start + fetched
             self._run_bytes += fetched
             count = min(len(view), fetched)
@@ -102,7 +104,7 @@ class _PinnedReader(io.RawIOBase):
 
     def _read_rest_in_parts(self) -> bytes:
         start = self._position
-        rest = io.BytesIO(bytes(max(0, self._info.size - start)))
+        rest = blank(max(0, self._info.size - start))
         try:
             while self._position < self._info.size:
                 self.readinto(rest.getbuffer()[self._position - start :])
@@ -110,6 +112,17 @@ class _PinnedReader(io.RawIOBase):
             self._position = start
             raise
         return rest.getvalue()
+
+    def _read_in_place(self, view: memoryview, start: int) -> int:
+        """Like ``_fetch``, as far as one file goes. 0 if the bytes must come over HTTP."""
+        ahead = min(self._run_bytes, _IN_PLACE_BYTES, self._info.size - start)
+        if ahead < 4 * len(view):
+            return self._blocks.readinto(view, start, self._fetched_to, self._run_bytes)
+        window = blank(ahead).getbuffer()
+        count = self._blocks.readinto(window, start, self._fetched_to, self._run_bytes)
+        self._window, self._window_start = window[:count], start
+        view[:count] = self._window[: len(view)]
+        return count
 
     def _fetch(self, view: memoryview, start: int) -> int:
         """Fill ``view`` over HTTP. The count of bytes includes those that were read ahead."""
@@ -137,8 +150,15 @@ class ObjectFile(io.BufferedReader):
     info: ObjectInfo
 
     def __init__(self, remote: RemoteObject, direct: Direct) -> None:
-        self.info, head = remote.read_head(OPENING_BYTES)
-        super().__init__(_PinnedReader(remote, direct, self.info, head), _BUFFER_BYTES)
+        blocks, head = None, b""
+        if direct.expects_large and not remote.fresh:
+            blocks = DirectBlocks.open(direct, remote.url, remote.job)
+        if blocks is None:
+            info, head = remote.read_head(OPENING_BYTES)
+            blocks = DirectBlocks(direct, info, remote.job)
+        self.info = blocks.info
+        direct.note_size(self.info.size)
+        super().__init__(_PinnedReader(remote, blocks, head), _BUFFER_BYTES)
 
 
 def open_file(

@@ -45,9 +45,9 @@ class RemoteObject:
         self, transport: Transport, url: str, *, fresh: bool = False, job: str | None = None
     ) -> None:
         self._path = path_of(parse_url(url_text(url)))
-        self._url = url
+        self.url = url
         self._transport = transport
-        self._fresh = fresh
+        self.fresh = fresh
         self.job = job
 
     def stat(self) -> ObjectInfo:
@@ -55,9 +55,9 @@ class RemoteObject:
             return self._transport.fetch("HEAD", self._path, self._info, headers=self._headers())
         except CacheProxyError as error:
             if type(error) is NotFoundError:
-                raise NotFoundError(f"{shown(self._url)} does not exist: check the key") from None
+                raise NotFoundError(f"{shown(self.url)} does not exist: check the key") from None
             if error.retryable:
-                raise type(error)(f"cannot look up {shown(self._url)}: {error}") from None
+                raise type(error)(f"cannot look up {shown(self.url)}: {error}") from None
             refusal = error
         # The answer to a HEAD has no room for the cause and the cure, and that to a GET has.
         with suppress(RangeNotSatisfiableError):
@@ -85,7 +85,7 @@ class RemoteObject:
         return self.get(None, copy)
 
     def checksums(self) -> dict[str, str]:
-        query = urlencode({"url": self._url, "fresh": "true" if self._fresh else "false"})
+        query = urlencode({"url": self.url, "fresh": "true" if self.fresh else "false"})
         return dict(self._transport.call("GET", f"/v1/checksums?{query}")["checksums"])
 
     def read_head(self, length: int) -> tuple[ObjectInfo, bytes]:
@@ -112,7 +112,7 @@ class RemoteObject:
                 raise PreconditionFailedError
             if answer.length is None or answer.status != (200 if byte_range is None else 206):
                 raise CacheProxyError(
-                    f"the daemon's answer for {shown(self._url)} is not the range that was asked "
+                    f"the daemon's answer for {shown(self.url)} is not the range that was asked "
                     "for: use the same release for the client and the daemon"
                 )
             return consume(answer)
@@ -123,7 +123,7 @@ class RemoteObject:
             if etag is None:
                 raise
             raise ObjectChangedError(
-                f"{shown(self._url)} was replaced or deleted while it was being read: open it "
+                f"{shown(self.url)} was replaced or deleted while it was being read: open it "
                 "again for the new version"
             ) from None
 
@@ -150,7 +150,7 @@ class RemoteObject:
         length = answer.length or 0
         if length > len(view):
             raise InvalidRequestError(
-                f"the buffer has {len(view)} bytes, and this read of {shown(self._url)} needs "
+                f"the buffer has {len(view)} bytes, and this read of {shown(self.url)} needs "
                 f"{length}: pass a larger buffer, or a range with start= and end="
             )
         with view[:length] as target:
@@ -159,7 +159,7 @@ class RemoteObject:
 
     def _headers(self) -> dict[str, str]:
         headers = {}
-        if self._fresh:
+        if self.fresh:
             headers["Cache-Control"] = "no-cache"
         if self.job is not None:
             headers["X-Cacheproxy-Job"] = quote(self.job, safe="")
@@ -169,7 +169,7 @@ class RemoteObject:
         size = answer.header("Content-Range", "").rpartition("/")[2]
         modified = parsedate_tz(answer.header("Last-Modified"))
         return ObjectInfo(
-            self._url,
+            self.url,
             int(size or answer.header("Content-Length", "0")),
             answer.header("ETag", ""),
             None if modified is None else float(mktime_tz(modified)),

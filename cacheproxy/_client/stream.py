@@ -10,11 +10,12 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
-from typing import Any, NamedTuple, Self, TypeGuard
+from typing import Any, NamedTuple, Self
 
 from cacheproxy._client.arguments import Entry, checked_entry, each_of, to_wire
 from cacheproxy._client.batches import Outcome, read_batch
-from cacheproxy._client.direct import Direct, Grant
+from cacheproxy._client.direct import Direct
+from cacheproxy._client.grants import Grant
 from cacheproxy._client.lease import Lease
 from cacheproxy._client.manifest import PART_ENTRIES
 from cacheproxy._client.transport import Transport
@@ -86,7 +87,7 @@ class _Ahead(NamedTuple):
     """A request for the files of the run after the present one."""
 
     position: int
-    urls: list[str]
+    entries: list[Entry]
     collect: Callable[[], Grant | None]
 
 
@@ -110,9 +111,8 @@ class _Feed:
         self._run_began_at = 0.0
 
     def outcomes(self) -> Generator[tuple[Entry, Outcome], None, None]:
-        batch: Sequence[Entry]
         while batch := self._next_batch():
-            if self._direct.is_usable and _are_urls(batch):
+            if self._direct.is_usable:
                 batch = yield from self._from_files(batch)
             if batch:
                 self._report()
@@ -125,41 +125,41 @@ class _Feed:
             self._report()
             self.lease.close()
 
-    def _from_files(self, batch: list[str]) -> Generator[tuple[Entry, Outcome], None, list[str]]:
+    def _from_files(self, batch: list[Entry]) -> Generator[tuple[Entry, bytes], None, list[Entry]]:
         """Read as far as one grant goes. Returns what must then come over HTTP."""
+        direct, job = self._direct, self.lease.name
         used, self._grant = self._grant, None
         is_quick = _is_used_up(used) and time.monotonic() - self._run_began_at < _QUICK_RUN_S
+        news, load = direct.conclude([used]), bool(used and (used.on_disk or used.loads))
         if (located := self._take_ahead()) is not None:
             batch, grant = located
         else:
-            grant, used = self._direct.locate(batch, self.lease.name, used, in_order=True), None
+            grant, news = direct.locate(batch, job, news, in_order=True, load=load), {}
         self._grant, self._run_began_at = grant, time.monotonic()
         self._keep_alive()
         following = self._lookahead.after(grant.count, MAX_LOCATE_URLS) if is_quick else []
-        if following and grant.id and grant.count >= _MAX_BATCH_URLS and _are_urls(following):
-            collect = self._direct.locate_ahead(following, self.lease.name, used)
+        if following and grant.id and grant.count >= _MAX_BATCH_URLS:
+            collect = direct.locate_ahead(following, job, news, load=load)
             self._ahead = _Ahead(self._position + grant.count, following, collect)
         else:
-            self._direct.report(used)
-        pop = self._lookahead.pop
-        for url in batch[: grant.count]:
-            if (body := grant.read_next(url)) is None:
+            direct.send(news)
+        for entry in batch[: grant.count]:
+            if (body := grant.read_next(entry)) is None:
                 # The files after it are likely to have met the same fate.
-                return batch[grant.tried - 1 : grant.count]
-            entry = pop()
+                return [] if grant.on_disk else batch[grant.tried - 1 : grant.count]
             self._position += 1
-            yield entry, body
+            yield self._lookahead.pop(), body
             if time.monotonic() > grant.expires_at or not self.lease.owned:
                 break
         return []
 
-    def _take_ahead(self) -> tuple[list[str], Grant] | None:
+    def _take_ahead(self) -> tuple[list[Entry], Grant] | None:
         """What was asked for ahead, if it names the next files and still holds."""
         ahead, self._ahead = self._ahead, None
         if ahead is None or (grant := ahead.collect()) is None or grant.id is None:
             return None
         holds = ahead.position == self._position and time.monotonic() < grant.expires_at
-        return (ahead.urls, grant) if holds else None
+        return (ahead.entries, grant) if holds else None
 
     def _over_http(self, batch: Sequence[Entry]) -> Generator[tuple[Entry, Outcome], None, None]:
         batch_bytes = 0
@@ -193,17 +193,12 @@ class _Feed:
         self._take_ahead()
         used, self._grant = self._grant, None
         if self.lease.owned:
-            self._direct.report(used)
+            self._direct.send(self._direct.conclude([used]))
 
     def _keep_alive(self) -> None:
         if self.lease.owned:
             self.lease.mark_read(self._position)
             self.lease.keep_alive()
-
-
-def _are_urls(entries: Sequence[Entry]) -> TypeGuard[list[str]]:
-    """Only whole objects are read in place."""
-    return tuple not in map(type, entries)
 
 
 def _is_used_up(grant: Grant | None) -> bool:

@@ -207,7 +207,7 @@ class CacheService:
         reader = Reader(*sources, finder, access, auto_warm)
         self.read_now, self.read_many_now = reader.now, reader.many_now
         self.stat, self.open, self.bring_in = reader.stat, reader.open, reader.bring_in
-        self.direct = Direct(*sources, reader)
+        self.direct = Direct(*sources, reader, access)
 
         self.writes = Writer(origins, access, counters, cache, memory, revalidator, listings, clock)
         self.object_writes = ObjectWriter(self.writes, self.stat)

@@ -7,6 +7,12 @@ rewritten, so the id stands for those bytes of one version from one endpoint.
 FORMAT = 2
 BLOCK_BYTES = 4 * 2**20
 
+# A lease on an object's files covers at most the stretch between two multiples of this.
+LEASE_BYTES = 64 * BLOCK_BYTES
+
+# What a grant says of a file: the client must checksum it, need not, or will not find it in memory.
+UNCHECKED, VERIFIED, ON_DISK = range(3)
+
 _DISTINCT_SEALS = 4096
 
 

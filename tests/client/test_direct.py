@@ -4,7 +4,9 @@ import errno
 import itertools
 import os
 import pickle
+import threading
 import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -17,6 +19,7 @@ from cacheproxy._client import stream as stream_module
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.limits import MAX_LOCATE_URLS
 from tests.client.harms import HARMS, do_harm
+from tests.faults.disks import drop_all_pages
 from tests.support.daemons import eventually
 
 HTTP_BATCH = "POST /v1/read"
@@ -191,9 +194,8 @@ def test_only_a_file_that_was_just_filled_is_located_without_a_second_checksum(
 ):
     clock = SimpleNamespace(now=time.time())
     daemon = start_daemon("--immutable=s3://data/", clock=lambda: clock.now)
-    bodies, files, seen = dataset(20), daemon.service.cache.volume[0].files, []
-    read_small = files.read_small
-    monkeypatch.setattr(files, "read_small", lambda *it: seen.append(it) or read_small(*it))
+    bodies, seen = dataset(20), []
+    monkeypatch.setattr(blocks, "crc32", lambda body: seen.append(1) or zlib.crc32(body))
     with Client(daemon.url) as client:
         client.prefetch(bodies).wait()
         clock.now += age_s
@@ -228,7 +230,9 @@ def test_direct_reads_keep_an_object_from_eviction(client, daemon, cached):
     client.read_many(urls[10:])
     client.read_many(urls[:10])
     client.close()
-    order = daemon.call(lambda: [b.owner.url for b in daemon.service.cache.eviction.by_recency()])
+    cache = daemon.service.cache
+    places = daemon.call(lambda: cache.eviction.places(0))
+    order = sorted(urls, key=lambda url: places[cache.table.find(url)])
     assert order == urls[10:] + urls[:10]
 
 
@@ -257,9 +261,9 @@ def test_files_harmed_after_their_checksum_give_no_wrong_byte(client, daemon, ca
     bodies = cached(10)
     way(client, bodies)
     paths = block_files(daemon.cache_dir)
-    first_bytes = paths[0].read_bytes()
+    first = paths[0].read_bytes(), paths[0].stat()
     for path in paths[3:]:
-        do_harm(path, harm, first_bytes)
+        do_harm(path, harm, first)
     assert way(client, bodies) == list(bodies.values())
     assert reads(daemon) == 20
 
@@ -288,10 +292,10 @@ def test_a_file_that_was_only_touched_is_read_in_place_again(relayed, relay, dae
     assert relay.count(HTTP_BATCH) == 1
 
 
-@pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="conda builds Python without it")
-@pytest.mark.parametrize(("code", "batches"), [(errno.EAGAIN, 1), (errno.EOPNOTSUPP, 0)])
-def test_what_is_not_in_memory_is_left_to_the_daemon_where_the_kernel_can_tell(
-    relayed, relay, cached, monkeypatch, code, batches
+@each_way
+@pytest.mark.parametrize("code", [errno.EAGAIN, errno.EOPNOTSUPP])
+def test_a_read_that_the_kernel_refuses_to_make_from_memory_is_made_another_way(
+    relayed, relay, daemon, cached, monkeypatch, way, code
 ):
     def preadv(fd, buffers, offset, flags):
         if flags:
@@ -301,12 +305,83 @@ def test_what_is_not_in_memory_is_left_to_the_daemon_where_the_kernel_can_tell(
     bodies = cached()
     monkeypatch.setattr(blocks, "os", SimpleNamespace(**{**vars(os), "preadv": preadv}))
     for _ in range(5):
-        assert relayed.read_many(bodies) == list(bodies.values())
-    assert relay.count(HTTP_BATCH) == 5 * batches
-    # The files are within reach, so the client goes on asking.
-    monkeypatch.setattr(blocks, "os", os)
-    assert relayed.read_many(bodies) == list(bodies.values())
-    assert relay.count(HTTP_BATCH) == 5 * batches
+        assert way(relayed, bodies) == list(bodies.values())
+    relayed.status()
+    assert (reads(daemon), relay.count(HTTP_BATCH)) == (100, 0)
+
+
+@each_way
+@pytest.mark.parametrize(("count", "size"), [(100, 5000), (8, 300_000), (8, BLOCK_BYTES + 5)])
+def test_what_has_left_memory_is_read_by_the_client_and_then_counts_as_verified(
+    relayed, relay, daemon, cached, monkeypatch, way, count, size
+):
+    bodies, checked = cached(count, size), []
+    way(relayed, bodies)
+    drop_all_pages(daemon)
+    monkeypatch.setattr(
+        blocks, "crc32", lambda data, *crc: checked.append(len(data)) or zlib.crc32(data, *crc)
+    )
+    sums = []
+    for _ in range(3):
+        checked.clear()
+        assert way(relayed, bodies) == list(bodies.values())
+        relayed.status()
+        sums.append(sum(checked))
+    # The batch after one from the disk is taken to come from there too.
+    assert (sums[0], sums[2]) == (count * size, 0)
+    assert (reads(daemon), relay.count(HTTP_BATCH)) == (4 * count, 0)
+
+
+@each_way
+def test_a_disk_that_hangs_for_the_client_is_left_to_the_daemon(
+    client, daemon, cached, monkeypatch, caplog, way
+):
+    bodies, released, hung = cached(), threading.Event(), []
+    drop_all_pages(daemon)
+    monkeypatch.setattr(blocks, "_DISK_PATIENCE_S", 0.05)
+    monkeypatch.setattr(blocks, "_hint", lambda *it: hung.append(it) or released.wait())
+    try:
+        for _ in range(2):
+            assert way(client, bodies) == list(bodies.values())
+        assert (len(hung), reads(daemon)) == (1, 40)
+    finally:
+        released.set()
+    assert "the cache's disk hangs" in caplog.text
+
+
+def test_a_write_reaches_a_stream_that_has_read_ahead_from_the_disk(
+    client, daemon, cached, monkeypatch
+):
+    stop_the_streams_clock(monkeypatch)
+    urls = list(cached())
+    drop_all_pages(daemon)
+    with client.stream(urls) as objects:
+        next(objects)
+        client.write(urls[5], b"new")
+        assert dict(objects)[urls[5]] == b"new"
+
+
+@each_way
+def test_ranges_and_extents_are_read_in_place(relayed, relay, daemon, put, way):
+    bodies = dict([put("small", 5000), put("sparse", 3 * BLOCK_BYTES)])
+    small, sparse = bodies
+    starts = [*range(1000, 3 * BLOCK_BYTES, 1_500_000), BLOCK_BYTES - 50]
+    entries = [(small, 10, 20), *((sparse, at, at + 100) for at in starts), (small, 4000, None)]
+    with relayed.prefetch(entries) as job:
+        assert job.wait().complete
+    assert any(it.is_extent for it in daemon.call(daemon.service.cache.blocks_of, sparse))
+    assert way(relayed, entries) == [bodies[url][start:end] for url, start, end in entries]
+    relayed.status()
+    assert (reads(daemon), relay.count(HTTP_BATCH)) == (len(entries), 0)
+
+
+def test_ranges_that_are_read_in_place_move_their_job(relayed, relay, put):
+    url, _ = put("sparse", 2 * BLOCK_BYTES)
+    entries = [(url, at, at + 100) for at in range(0, 2 * BLOCK_BYTES, 500_000)]
+    with relayed.prefetch(entries, paced=True) as job:
+        job.wait()
+        relayed.read_many(entries[:10], job=job)
+        assert (job.status().read, relay.count(HTTP_BATCH)) == (10, 0)
 
 
 def test_a_write_or_an_eviction_reaches_a_stream_that_holds_a_grant(
@@ -331,7 +406,7 @@ def test_stale_and_forbidden_objects_are_not_located(start_daemon, bucket, datas
         client.read_many(urls)
         daemon.settle()
         located = lambda: any(  # noqa: E731
-            daemon.request("POST", "/v1/locate", {"urls": urls}).json()["files"]
+            daemon.request("POST", "/v1/locate", {"urls": urls, "format": 2}).json()["objects"]
         )
         assert located()
         clock.now += 59.9
@@ -440,7 +515,7 @@ def test_a_run_that_is_left_early_is_not_followed_by_the_one_asked_for_ahead(qui
 
 def test_a_write_reaches_a_run_that_was_asked_for_ahead(quick, client):
     changed = quick.rare
-    assert changed in quick.objects._feed._ahead.urls
+    assert changed in quick.objects._feed._ahead.entries
     client.write(changed, b"new")
     assert list(quick.objects) == [(url, b"new" if url == changed else b) for url, b in quick.rest]
 

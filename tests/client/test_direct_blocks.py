@@ -1,6 +1,5 @@
 """Direct reads through an open file. The relay sees the requests, and none of those bytes."""
 
-import errno
 import io
 import os
 import random
@@ -12,15 +11,16 @@ import pytest
 
 from benchmarks.harness.damage import block_files
 from cacheproxy import Client, ObjectChangedError
-from cacheproxy._client import blocks, direct_blocks
+from cacheproxy._client import direct, direct_blocks
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.limits import MAX_REPORTED_STRETCHES
 from tests.client.harms import HARMS, do_harm
+from tests.faults.disks import drop_all_pages
 from tests.support.daemons import eventually
 
 MIB = 2**20
 SIZE = 3 * BLOCK_BYTES + 1000
-GET, LOCATE = "GET /s3/", "POST /v1/locate/blocks"
+GET, LOCATE = "GET /s3/", "POST /v1/locate"
 
 
 @pytest.fixture
@@ -34,6 +34,7 @@ def clock(monkeypatch):
     clock = SimpleNamespace(now=1.0)
     clock.monotonic = lambda: clock.now
     monkeypatch.setattr(direct_blocks, "time", clock)
+    monkeypatch.setattr(direct, "time", clock)
     return clock
 
 
@@ -61,7 +62,8 @@ def test_a_cached_shard_is_read_in_place_and_each_byte_counts_once(
     url, body = shard
     for epoch in (1, 2):
         assert read_through(relayed, url, piece_bytes) == body
-        assert (relay.count(GET), read_bytes(daemon)) == (epoch, epoch * SIZE)
+        relayed.status()  # The relay may still hold the report.
+        assert (relay.count(GET), read_bytes(daemon)) == (1, epoch * SIZE)
 
 
 def test_random_reads_need_few_requests_however_many_they_are(relayed, relay, daemon, shard):
@@ -120,7 +122,7 @@ def test_closing_a_file_counts_what_is_gone_since_and_fetches_nothing(
 def test_a_report_that_is_sent_again_counts_once(relayed, relay, daemon, shard):
     with relayed.open(shard[0]) as file:
         file.read(MIB)
-        relay.cut("/v1/locate/blocks", after_bytes=20)
+        relay.cut("/v1/locate", after_bytes=20)
     assert read_bytes(daemon) == MIB
 
 
@@ -129,7 +131,7 @@ def test_only_the_first_close_waits_for_a_silent_daemon(relayed, relay, shard):
     for file in files:
         file.read(MIB)
     relayed._transport.timeout_s = 0.1
-    relay.cut("/v1/locate/blocks", after_bytes=0, silently=True, times=3)
+    relay.cut("/v1/locate", after_bytes=0, silently=True, times=3)
     before = relay.count(LOCATE)
     for file in files:
         file.close()
@@ -163,7 +165,7 @@ def test_they_move_a_jobs_position_only_once_they_are_made(relayed, relay, shard
             file.read(MIB)
             assert job.status().read == 1
         assert read_through(relayed, url, job=job) == body
-        assert (job.status().read, relay.count(GET)) == (2, 2)
+        assert (job.status().read, relay.count(GET)) == (2, 1)
 
 
 @pytest.mark.parametrize("located", [False, True])
@@ -175,7 +177,7 @@ def test_harmed_files_give_no_wrong_byte(client, daemon, shard, harm, located):
     with client.open(url) as file:
         first = file.read(MIB if located else 0)
         paths = block_files(daemon.cache_dir)
-        contents = [path.read_bytes() for path in paths]
+        contents = [(path.read_bytes(), path.stat()) for path in paths]
         for path, neighbour in zip(paths, [*contents[1:], contents[0]], strict=True):
             do_harm(path, harm, neighbour)
         assert first + b"".join(iter(lambda: file.read(MIB), b"")) == body
@@ -190,6 +192,12 @@ def test_a_file_never_reads_in_place_from_a_later_version(client, shard, located
         assert read_through(client, url) == body[::-1]
         with pytest.raises(ObjectChangedError):
             file.read(MIB)
+
+
+def test_a_file_that_is_opened_in_place_has_the_same_info(client, shard):
+    client.open(shard[0]).close()
+    with client.open(shard[0]) as file:
+        assert file.info == client.stat(shard[0])
 
 
 def test_a_version_that_is_due_for_a_recheck_gets_one(start_daemon, put, clock):
@@ -219,14 +227,22 @@ def test_an_open_file_rides_out_a_restart(client, daemon, shard, clock):
     assert file.closed
 
 
-def test_what_is_not_in_memory_is_left_to_the_daemon(relayed, daemon, shard, monkeypatch):
-    def preadv(*_):
-        raise OSError(errno.EAGAIN, "not in memory")
-
+def test_a_shard_that_has_left_memory_is_read_from_the_disk_in_place(relayed, relay, daemon, shard):
     url, body = shard
-    monkeypatch.setattr(blocks, "os", SimpleNamespace(**{**vars(os), "preadv": preadv}))
+    read_through(relayed, url)
+    drop_all_pages(daemon)
     assert read_through(relayed, url) == body
-    assert read_bytes(daemon) == SIZE
+    relayed.status()
+    assert (relay.count(GET), read_bytes(daemon)) == (1, 2 * SIZE)
+
+
+def test_a_small_range_that_has_left_memory_is_left_to_the_daemon(relayed, relay, daemon, shard):
+    url, body = shard
+    with relayed.open(url) as file:
+        drop_all_pages(daemon)
+        file.seek(MIB)
+        assert file.read(10) == body[MIB : MIB + 10]
+    assert relay.count(GET) == 2
 
 
 @pytest.mark.parametrize(("folder", "locates"), [("absent", 1), ("another cache", 3)])
@@ -238,7 +254,10 @@ def test_a_client_that_cannot_see_the_files_soon_stops_asking(
     daemon.service.blocks_folders = [tmp_path / folder]
     for _ in range(3):
         assert read_through(relayed, url) == body
-    assert relay.count(LOCATE) == locates
+    asked = relay.count(LOCATE)
+    assert read_through(relayed, url) == body
+    # An attempt is a request for files, another for leave to read the disk, and a report.
+    assert relay.count(LOCATE) == asked <= 3 * locates
 
 
 def test_the_switch_turns_them_off(relay, shard):

@@ -98,7 +98,7 @@ def test_small_sequential_reads_share_requests(relayed, relay, put):
     with relayed.open(url) as file:
         assert b"".join(iter(lambda: file.read(4096), b"")) == body
     assert relay.count("GET") <= 6
-    assert relay.count("POST /v1/locate/blocks") <= 12
+    assert relay.count("POST /v1/locate") <= 12
     assert relay.answered_bytes < 1.01 * len(body)
 
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from cacheproxy import InvalidRequestError, NotFoundError
+from cacheproxy import Client, InvalidRequestError, NotFoundError
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
 
@@ -119,9 +119,11 @@ def test_ranges_that_workers_read_out_of_order_each_advance_the_job(client, daem
     assert reads["prefetched"] > 0 == reads["miss"]
 
 
-def test_a_stream_of_ranges_is_prefetched_and_rides_out_a_restart(client, daemon, bucket, put):
+def test_a_stream_of_ranges_is_prefetched_and_rides_out_a_restart(daemon, bucket, put):
     samples = shuffled_ranges(put)
-    with client.stream([entry for entry, _ in samples]) as stream:
+    # In place, the reads would not meet the new daemon until their grant ends.
+    client = Client(daemon.url, direct=False)
+    with client, client.stream([entry for entry, _ in samples]) as stream:
         seen = list(itertools.islice(stream, 50))
         daemon.restart()
         seen += itertools.islice(stream, 200)

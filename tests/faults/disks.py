@@ -7,8 +7,12 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
+from benchmarks.harness.damage import block_files
 from cacheproxy._daemon.store import files, nowait
-from tests.support.daemons import PATIENCE_S
+from cacheproxy._protocol.page_cache import is_resident
+from tests.support.daemons import PATIENCE_S, eventually
 
 WRITES = ("create", "write")
 READS = ("open", "preadv")
@@ -103,3 +107,22 @@ class _Calls:
             return function(*arguments, **options)
 
         return call
+
+
+def drop_pages(daemon, fd, position):
+    """Have a file leave the page cache, at least at ``position``."""
+    if "tmpfs" in daemon.status()["cache"]["device"]:
+        pytest.skip("this file system keeps its files in memory")
+    os.fsync(fd)
+    # A page that is being read, or lies in a socket's buffer, stays for the moment.
+    eventually(
+        lambda: (
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED) or not is_resident(fd, position, 1)
+        )
+    )
+
+
+def drop_all_pages(daemon):
+    for path in block_files(daemon.cache_dir):
+        with path.open("rb") as file:
+            drop_pages(daemon, file.fileno(), 0)

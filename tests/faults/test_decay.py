@@ -9,12 +9,14 @@ import pytest
 
 from benchmarks.harness.damage import block_files
 from cacheproxy import Client
-from cacheproxy._client import direct_blocks
-from cacheproxy._daemon.store import nowait, page_cache
+from cacheproxy._client import blocks, direct, direct_blocks
+from cacheproxy._daemon.store import nowait
 from cacheproxy._daemon.store.files import BlockFiles
+from cacheproxy._protocol import page_cache
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
+from tests.faults.disks import drop_pages
 from tests.faults.readers import Reader, body_of, cache, metric, put_many, read, span
-from tests.support.daemons import HOST, eventually, exchange
+from tests.support.daemons import HOST, exchange
 
 SIZES = [200_000, 300_000, 5_000_000]
 # Each way of reading covers this byte of every block, counted from the block's end.
@@ -37,20 +39,7 @@ def decay(daemon, *, resident=False):
             os.pwrite(fd, bytes([os.pread(fd, 1, place)[0] ^ 1]), place)
             os.utime(fd, ns=(times.st_atime_ns, times.st_mtime_ns))
             if not resident:
-                drop_pages(daemon, fd, times.st_size)
-
-
-def drop_pages(daemon, fd, size):
-    if "tmpfs" in daemon.status()["cache"]["device"]:
-        pytest.skip("this file system keeps its files in memory")
-    os.fsync(fd)
-    # A page that is being read, or lies in a socket's buffer, stays for the moment.
-    eventually(
-        lambda: (
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-            or not page_cache.is_resident(fd, size + FLIPPED, 1)
-        )
-    )
+                drop_pages(daemon, fd, place)
 
 
 def through(front, path):
@@ -89,7 +78,33 @@ def read_file(client, url):
         return b"".join(iter(lambda: file.read(500_000), b""))
 
 
+def read_ranges(client, url):
+    starts = range(0, client.stat(url).size, 90_001)
+    return b"".join(client.read(url, start, start + 90_001) for start in starts)
+
+
+def after_a_large_object(call):
+    return lambda client, url: client._direct.note_size(2 * BLOCK_BYTES) or call(client, url)
+
+
+def as_another_user(way):
+    """To whom Linux shows every page as present."""
+
+    def blind(daemon, url, size):
+        another = SimpleNamespace(**{**vars(os), "geteuid": lambda: os.geteuid() + 1})
+        with pytest.MonkeyPatch.context() as patch:
+            for module in (blocks, direct):
+                patch.setattr(module, "os", another)
+            patch.setattr(blocks, "is_resident", lambda *_: True)
+            return way(daemon, url, size)
+
+    return blind
+
+
 CALLS = {
+    "read": after_a_large_object(Client.read),
+    "open again": after_a_large_object(read_file),
+    "ranges": read_ranges,
     "open": read_file,
     # One URL many times, so that a first attempt to read it could bring it in for the next.
     "read_many": lambda client, url: the_only(client.read_many([url] * 8)),
@@ -102,7 +117,14 @@ WAYS = {
     "small ranges": in_ranges(90_001),
     "large ranges": in_ranges(1_000_001),
     **{f"{name} in place": by_client(call, direct=True) for name, call in CALLS.items()},
-    **{f"{name} over HTTP": by_client(call, direct=False) for name, call in CALLS.items()},
+    **{
+        f"{name} as another user": as_another_user(by_client(call, direct=True))
+        for name, call in CALLS.items()
+    },
+    **{
+        f"{name} over HTTP": by_client(CALLS[name], direct=False)
+        for name in ("open", "read_many", "stream")
+    },
 }
 
 
@@ -164,9 +186,37 @@ def test_what_the_kernel_reads_ahead_of_a_range_does_not_pass_for_verified(bucke
 
 def test_what_a_client_brings_in_by_a_failed_read_does_not_pass_for_verified(bucket, daemon):
     url, _, reads_right = verified(daemon, bucket, 300_000)
-    assert all(daemon.request("POST", "/v1/locate", {"urls": [url], "format": 2}).json()["files"])
+    assert all(locate(daemon, urls=[url])["objects"])
     decay(daemon, resident=True)
     assert reads_right()
+
+
+def locate(daemon, **fields):
+    return daemon.request("POST", "/v1/locate", {"format": 2, **fields}).json()
+
+
+@pytest.mark.parametrize("way", ["native", "read_many in place"])
+@pytest.mark.parametrize("is_reported_late", [False, True])
+def test_what_a_client_loads_and_never_checks_does_not_pass_for_verified(
+    bucket, daemon, way, is_reported_late
+):
+    url, _, reads_right = verified(daemon, bucket, 300_000, way)
+    earlier = locate(daemon, urls=[url], user=os.geteuid())
+    locate(daemon, urls=[url], user=os.geteuid(), load=True)
+    decay(daemon, resident=True)
+    if is_reported_late:
+        ((_, file),) = earlier["objects"]
+        locate(daemon, reports=[{"grant": earlier["grant"], "checked": [file[:2]]}])
+    assert reads_right()
+
+
+def test_decay_under_a_lease_for_ranges_is_not_served(bucket, daemon):
+    url, body, _ = verified(daemon, bucket, 300_000)
+    with Client(daemon.url) as client:
+        assert read_ranges(client, url) == body
+        decay(daemon)
+        is_right = read_ranges(client, url) == body
+    assert is_right
 
 
 def test_decay_under_an_open_file_that_holds_a_grant_is_not_served(bucket, daemon, monkeypatch):

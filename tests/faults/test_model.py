@@ -29,9 +29,9 @@ from hypothesis.stateful import (
 
 from benchmarks.harness.damage import DAMAGES, block_files, damage
 from cacheproxy import Client, NotFoundError
-from cacheproxy._daemon.store.page_cache import is_resident
 from cacheproxy._demo.bucket import Synthetic
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
+from cacheproxy._protocol.page_cache import is_resident
 from cacheproxy._protocol.urls import parse_url, path_of
 from tests.faults.disks import EVERYTHING, du_bytes
 from tests.faults.dying import hang_up, hold, send

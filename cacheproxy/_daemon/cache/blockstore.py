@@ -4,31 +4,44 @@ Bytes that pass through the daemon are checksummed each time. Those that go by `
 a client's own read, rest on an earlier checksum, which holds for the pages that were in memory
 then and not for the disk under them. It ends when a page is seen to be gone, when the file's time
 of change differs, and after ``_VERIFIED_FOR_S``, since another program may have brought a page
-back from the disk unseen.
+back from the disk unseen. Whoever of ours reads the disk, a client too, ends it first.
 """
 
 import asyncio
 import logging
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
 from cacheproxy._daemon.blocks import Block
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.store.files import CHUNK_BYTES, SMALL_BYTES, DamagedBlockError
+from cacheproxy._protocol.blockfile import ON_DISK, UNCHECKED, VERIFIED
 
 log = logging.getLogger(__name__)
 
 _VERIFIED_FOR_S = 60.0
-# A slot's byte has the period of its verification, and above that whether it was granted since.
+# A slot's byte has the period of its verification, and above that whether a client that
+# cannot see the page cache was granted it since.
 _PERIOD_S = 4.0
 _LAST_PERIOD = 127
 _GRANTED = 128
 _FILES_AT_ONCE = 16
 _JUST_FILLED_S = 1.0
 _MOST_BLOCKS_READ_IN_PARTS = 32_768
+# So many reads of a part cost as much as a checksum of the block, which lets clients read it.
+_PARTS_TO_VERIFY_AGAIN = 8
+_MOST_DOUBTS = 65_536
+
+
+class Ticket(NamedTuple):
+    """When a client was sent to some files: by the clock, and by the count of doubts."""
+
+    at: float
+    doubts: int
 
 
 class BlockStore:
@@ -41,17 +54,53 @@ class BlockStore:
         self._first_period_at = clock()
         # What a part of a large block is checked against, once one has been read.
         self._running_crcs: LRUCache[Block, Sequence[int]] = LRUCache(_MOST_BLOCKS_READ_IN_PARTS)
+        self._unverified_parts: LRUCache[int, int] = LRUCache(_MOST_BLOCKS_READ_IN_PARTS)
+        # By slot, the number of its latest doubt. One that is not here had none after the last
+        # that was forgotten.
+        self._doubted: dict[int, int] = {}
+        self._doubts = self._forgotten_doubts = 0
         self._has_warned = False
 
     def mark_unverified(self, block: Block) -> None:
         """Before anything that may bring its pages in from the disk."""
         if self._cache.holds(block):
             self._table.verified[block.slot] = _GRANTED
+            if len(self._doubted) == _MOST_DOUBTS:
+                self._doubted, self._forgotten_doubts = {}, self._doubts
+            self._doubted[block.slot] = self._doubts = self._doubts + 1
 
-    def mark_granted(self, block: Block) -> None:
-        """A client was sent to the file. Its failed read would bring pages in from the disk."""
-        if self._cache.holds(block):
-            self._table.verified[block.slot] |= _GRANTED
+    def grant(
+        self, blocks: list[Block], *, to_load: bool, is_blind: bool
+    ) -> tuple[list[int], Ticket]:
+        """What a client is told of each. It checks the file's time of change itself.
+
+        Only ``to_load`` may it read the disk. One that ``is_blind`` cannot see the page cache, so
+        a read of its that fails for a missing page brings that in.
+        """
+        for block in blocks if to_load else ():
+            self.mark_unverified(block)
+        now = self._clock()
+        oldest, marks = self._oldest_period(now), self._table.verified
+        states = [
+            VERIFIED
+            if marks[block.slot] % _GRANTED >= oldest or self._verify_if_just_filled(block, now)
+            else UNCHECKED
+            for block in blocks
+        ]
+        for place, block in enumerate(blocks if is_blind else ()):
+            if not self._files[block.disk].is_resident(block):
+                self.mark_unverified(block)
+                states[place] = ON_DISK
+            marks[block.slot] |= _GRANTED
+        return states, Ticket(now, self._doubts)
+
+    def mark_checked(self, blocks: Iterable[Block], ticket: Ticket) -> None:
+        """A client has checksummed them. That holds unless anyone may have read the disk since."""
+        period, holds = self._period(ticket.at), self._cache.holds
+        for block in blocks:
+            last_doubt = self._doubted.get(block.slot, self._forgotten_doubts)
+            if last_doubt <= ticket.doubts and holds(block):
+                self._table.verified[block.slot] = period
 
     def read_now(self, block: Block) -> memoryview | None:
         """A small block, checksummed. None if that would wait for the disk, or fails."""
@@ -65,7 +114,8 @@ class BlockStore:
         """At most ``SMALL_BYTES`` of an open file, checksummed."""
         crcs = self._running_crcs.get(block) or await self.verify(block, fd, for_parts=True)
         # Missing pages must be noticed now: the kernel reads ahead of what is checksummed here.
-        self.is_verified_through(block, fd)
+        if not self.is_verified_through(block, fd) and self._is_worth_verifying(block, fd):
+            await self.verify(block, fd)
         if count > SMALL_BYTES:
             count = SMALL_BYTES - offset % CHUNK_BYTES
         read = partial(self._files[block.disk].read_part, block, offset, count, crcs)
@@ -80,31 +130,17 @@ class BlockStore:
         await self.verify(block, fd, for_parts=count < block.length)
         return self.is_verified_through(block, fd)
 
-    def was_verified(self, block: Block | None) -> bool:
+    def was_verified(self, block: Block) -> bool:
         """As far as is known without a look at its file. Also whether it is still cached."""
-        return block is not None and self._is_recent(block)
-
-    def is_verified(self, block: Block) -> bool:
-        """For a client, which checks the file's identity and time of change itself."""
-        # Its bytes were checked as they arrived.
-        eviction = self._cache.eviction
-        is_new = eviction.prefetched[block.slot] and not self._table.verified[block.slot]
-        is_new = is_new and block.length <= SMALL_BYTES
-        if is_new and eviction.unused_for_s(block, self._clock()) < _JUST_FILLED_S:
-            self._mark_verified(block, self._clock() - _JUST_FILLED_S)
-        return self._is_recent(block) and self.is_resident(block)
+        oldest = self._oldest_period(self._clock())
+        return self._table.verified[block.slot] % _GRANTED >= oldest and self._cache.holds(block)
 
     def is_verified_through(self, block: Block, fd: int) -> bool:
         """For a file that the daemon has open."""
-        if self._is_recent(block) and self._files[block.disk].is_unchanged_in_memory(fd, block):
+        if self.was_verified(block) and self._files[block.disk].is_unchanged_in_memory(fd, block):
             return True
         self.mark_unverified(block)
         return False
-
-    def is_resident(self, block: Block) -> bool:
-        if not (is_resident := self._files[block.disk].is_resident(block)):
-            self.mark_unverified(block)
-        return is_resident
 
     async def verify(self, block: Block, fd: int, *, for_parts: bool = False) -> Sequence[int]:
         """Checksum the whole file. Raises ``OSError`` and ``DamagedBlockError``."""
@@ -125,20 +161,11 @@ class BlockStore:
         return crcs
 
     async def verify_all(self, blocks: list[Block]) -> None:
-        """Those that prove damaged leave the cache."""
-        has_hinted = False
+        """Those that prove damaged leave the cache, and the others have their seals again."""
         for start in range(0, len(blocks), _FILES_AT_ONCE):
-            some, now = blocks[start : start + _FILES_AT_ONCE], self._clock()
-            if not self._volume.is_healthy:
-                some = [block for block in some if self._volume[block.disk].is_healthy]
-            if not (rest := [block for block in some if not self._verify_at_once(block, now)]):
-                await asyncio.sleep(0)
-                continue
-            if not has_hinted and rest[0].length <= SMALL_BYTES:
-                # Its file has left the page cache, and then the next ones have too.
-                has_hinted = True
-                await self._volume.bring_in(blocks[start:])
-            await asyncio.gather(*map(self._open_and_verify, rest))
+            some = blocks[start : start + _FILES_AT_ONCE]
+            healthy = (block for block in some if self._volume[block.disk].is_healthy)
+            await asyncio.gather(*map(self._open_and_verify, healthy))
 
     def _period(self, now: float) -> int:
         period = 1 + int((now - self._first_period_at) // _PERIOD_S)
@@ -149,21 +176,32 @@ class BlockStore:
         self._table.verified = array("B", bytes(len(self._table.verified)))
         return 1
 
-    def _is_recent(self, block: Block) -> bool:
-        now, then = self._period(self._clock()), self._table.verified[block.slot] % _GRANTED
-        return then > 0 and (now - then) * _PERIOD_S < _VERIFIED_FOR_S and self._cache.holds(block)
+    def _oldest_period(self, now: float) -> int:
+        """Of those whose verifications still hold."""
+        return max(1, self._period(now) + 1 - int(_VERIFIED_FOR_S / _PERIOD_S))
 
     def _mark_verified(self, block: Block, at: float) -> None:
         period = self._period(at)
         if self._cache.holds(block):
             self._table.verified[block.slot] = period
 
-    def _verify_at_once(self, block: Block, now: float) -> bool:
-        if is_sound := block.length <= SMALL_BYTES and self._files[block.disk].is_sound_and_sealed(
-            block
-        ):
-            self._mark_verified(block, now)
-        return is_sound
+    def _verify_if_just_filled(self, block: Block, now: float) -> bool:
+        """Its bytes were checked as they arrived."""
+        eviction = self._cache.eviction
+        is_new = eviction.prefetched[block.slot] and not self._table.verified[block.slot]
+        if not is_new or block.length > SMALL_BYTES:
+            return False
+        if eviction.unused_for_s(block, now) >= _JUST_FILLED_S:
+            return False
+        self._mark_verified(block, now - _JUST_FILLED_S)
+        return True
+
+    def _is_worth_verifying(self, block: Block, fd: int) -> bool:
+        parts = self._unverified_parts.pop(block.slot, 0) + 1
+        if parts < _PARTS_TO_VERIFY_AGAIN:
+            self._unverified_parts[block.slot] = parts
+            return False
+        return self._files[block.disk].is_in_memory(fd, block)
 
     async def _open_and_verify(self, block: Block) -> None:
         try:

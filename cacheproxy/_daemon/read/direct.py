@@ -7,26 +7,34 @@ that counted any sooner could be evicted before the client got to it.
 
 import asyncio
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import takewhile
-from typing import NamedTuple
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple, cast
 
 from cachetools import FIFOCache
+from msgspec import Struct
 
-from cacheproxy._daemon.access import AllowedUrl
-from cacheproxy._daemon.blocks import Block, CachedObject, block_span
+from cacheproxy._daemon.access import Access, AllowedUrl
+from cacheproxy._daemon.blocks import Block, CachedObject, block_span, blocks_between
+from cacheproxy._daemon.cache.blockstore import Ticket
+from cacheproxy._daemon.model import Entry, url_of
 from cacheproxy._daemon.policy.freshness import LEASE_S
 from cacheproxy._daemon.read.progress import Progress
 from cacheproxy._daemon.read.reader import Reader
 from cacheproxy._daemon.read.sources import Sources
-from cacheproxy._protocol.blockfile import BLOCK_BYTES
+from cacheproxy._daemon.store.files import SMALL_BYTES
+from cacheproxy._protocol.blockfile import BLOCK_BYTES, LEASE_BYTES
+from cacheproxy._protocol.urls import parse_url
 
 # The scheduler learns of a run's reads only at its end, so a run is a small part of any lead.
 _RUNS_IN_THE_CACHE = 64
-_LONGEST_RUN_OF_BLOCKS = 64
+_MOST_FILES = 4096
+_BLOCKS_TO_LOAD = 8
 _MOST_UNREPORTED_GRANTS = 2048
-_MOST_BYTES_TO_VERIFY = 32 * 2**20
+# For each byte that is wanted. Over HTTP a range costs only the chunks that it touches.
+_MOST_BYTES_TO_CHECK = 8
 # Fewer objects than this are not worth a round trip of their own.
 _SHORTEST_RUN_BY_HTTP = 8
 # A reader that has caught up with the scheduler is woken for many objects, not for each.
@@ -34,72 +42,104 @@ _GATHER_S = 0.01
 _MOST_GATHERS = 50
 
 
+class Stretch(Struct, gc=False):
+    """The files for an entry that is not all of a small object."""
+
+    entry: Entry
+    cached: CachedObject
+    span: range
+    blocks: list[Block]
+
+
+# None stands for "use HTTP".
+Located = Block | Stretch | None
+
+
+class Asker(NamedTuple):
+    job: str | None
+    # It has met files that are not in memory, and wants leave to read the disk.
+    to_load: bool = False
+    # It cannot see the page cache.
+    is_blind: bool = False
+
+
 class Grant(NamedTuple):
-    # For the first of the URLs, maybe not all: a verified block, or None for "use HTTP".
-    blocks: list[Block | None]
+    # For the first of the entries, maybe not all.
+    located: list[Located]
+    # All of their blocks, in order, and what the client is told of each.
+    blocks: list[Block]
+    states: list[int]
+    ticket: Ticket
     job: str | None
     # The objects are fresh until then.
     until: float
     # The reader had to wait for the first object.
     waited: bool = False
 
-
-class Report(NamedTuple):
-    id: str
-    # Starts and ends, each pair within one block.
-    read: list[tuple[int, int]]
+    def named(self, files: Collection[tuple[int, int]]) -> list[Block]:
+        """A report names a block by its file's id and its start in the object."""
+        return [it for it in self.blocks if (it.file_id, it.start) in files] if files else []
 
 
 @dataclass(eq=False)
 class Direct(Sources):
     _reader: Reader
+    _access: Access
 
     def __post_init__(self) -> None:
         self._unreported: FIFOCache[str, Grant] = FIFOCache(_MOST_UNREPORTED_GRANTS)
-        # The ids of the latest reports on large objects.
+        # The ids of the latest reports of ranges.
         self._reported: FIFOCache[str, None] = FIFOCache(_MOST_UNREPORTED_GRANTS)
 
-    async def locate(self, urls: list[str], job: str | None) -> Grant:
-        """For a batch, whose objects may be read in any order."""
+    def locate(self, entries: list[Entry], asker: Asker) -> Grant:
+        """For a batch, whose entries may be read in any order."""
         until = self.accounting.clock() + LEASE_S
-        blocks = list(self._reader.blocks_of(urls, job, until))
-        return Grant(await self._verified(blocks), job, until)
+        return self._grant(list(self._find(entries, asker, until)), asker, until)
 
-    async def locate_run(self, urls: list[str], job: str | None, *, waited: bool) -> Grant:
-        """For a stream: the next objects that are all files, or else all for HTTP."""
+    def locate_run(self, entries: list[Entry], asker: Asker, *, waited: bool) -> Grant:
+        """For a stream: the next entries that are all in files, or else all for HTTP."""
         until = self.accounting.clock() + LEASE_S
-        blocks = self._reader.blocks_of(urls, job, until)
-        run: list[Block | None] = []
+        found = self._find(entries, asker, until)
+        run: list[Located] = []
         room_bytes = self.cache.space.limit_bytes // _RUNS_IN_THE_CACHE
-        for block in blocks:
-            if room_bytes < 0 or block is None:
+        for located in found:
+            if room_bytes < 0 or located is None:
                 break
-            run.append(block)
-            room_bytes -= block.length
+            run.append(located)
+            room_bytes -= located.length if isinstance(located, Block) else len(located.span)
         if not run:
-            return Grant([None] * (1 + _count_for_http(blocks)), job, until)
-        run = await self._verified(run)
-        if None in run:
-            run = run[: max(1, run.index(None))]
-        return Grant(run, job, until, waited)
+            return self._grant([None] * (1 + _count_for_http(found)), asker, until)
+        return self._grant(run, asker, until)._replace(waited=waited)
 
-    async def locate_blocks(self, url: AllowedUrl, etag: str, index: int, job: str | None) -> Grant:
-        """For an open large object: blocks in a row. With none, that one must come over HTTP."""
+    def lease(self, entry: Entry, asker: Asker, etag: str | None) -> Grant:
+        """The files around a range, for other ranges too. With ``etag``, for an open file.
+
+        One that is being opened takes any version, by ``*``.
+        """
         until = self.accounting.clock() + LEASE_S
-        cached = self._large_version(url, etag)
-        if cached is None or not await self._may_start_run(cached, index):
-            return Grant([], job, until)
-        expected = self.accounting.expect(cached.url, index, job)
-        if self.revalidator.lookup(cached.url, until, expected and expected.since) is not cached:
-            return Grant([], job, until)
-        # Read-ahead, too, learns of a run's reads only at its end.
-        share = self.cache.space.limit_bytes // (_RUNS_IN_THE_CACHE * BLOCK_BYTES)
-        most = max(1, min(share, _LONGEST_RUN_OF_BLOCKS)) if cached.is_whole else 1
-        blocks = map(cached.block, range(index, index + most))
-        run = list(
-            takewhile(lambda it: it and not it.is_joined and self.store.is_verified(it), blocks)
-        )
-        return Grant(run if self._grant(run) else [], job, until)
+        index = 0 if isinstance(entry, str) else entry[1] // BLOCK_BYTES
+        cached, is_expected = self._version(entry, index, asker.job, until)
+        if cached is None or etag not in (None, "*", cached.info.etag) or not cached.info.etag:
+            return self._grant([None], asker, until)
+        # The scheduler learns of a file's reads only when it asks again.
+        share = LEASE_BYTES if etag is None else self.cache.space.limit_bytes // _RUNS_IN_THE_CACHE
+        most = max(1, min(share, LEASE_BYTES) // BLOCK_BYTES)
+        indexes = range(index - index % most, index - index % most + most)
+        if asker.to_load:
+            indexes = range(index, index + min(most, _BLOCKS_TO_LOAD))
+        wholes = [block for block in map(cached.block, indexes) if block is not None]
+        if not (cached.is_whole or is_expected):
+            # Reads over HTTP tell read-ahead at once, and it may have yet to get going.
+            following = block_span(cached.size, index + 1)
+            is_ahead = etag and not (following and self.fetcher.is_missing(cached, following))
+            wholes = [block for block in wholes if is_ahead and block.index == index]
+        blocks = [*wholes, *(extent for at in indexes for extent in cached.extents(at))]
+        if etag is None:
+            blocks = [
+                it for it in blocks if it.length <= SMALL_BYTES or self.store.was_verified(it)
+            ]
+        blocks.sort(key=attrgetter("start"))
+        return self._grant([Stretch(entry, cached, range(0), blocks[:_MOST_FILES])], asker, until)
 
     def is_arriving(self, url: str) -> bool:
         """Whether a fetch is under way that may soon leave a file to read."""
@@ -131,94 +171,150 @@ class Direct(Sources):
 
     def remember(self, grant: Grant) -> str | None:
         """The id under which the client reports. None if there is nothing to report on."""
-        if not any(grant.blocks):
+        if not grant.blocks:
             return None
         grant_id = secrets.token_hex(8)
         self._unreported[grant_id] = grant
         return grant_id
 
-    def report(self, grant_id: str, tried: int, failed: Iterable[int]) -> None:
-        """The client has read the first ``tried`` entries, but for those at ``failed``."""
-        grant = self._unreported.pop(grant_id, None)
-        if grant is None:
-            return
-        accounting, blocks = self.accounting, grant.blocks[:tried]
-        for index in failed:
-            if index < len(blocks) and (block := blocks[index]) is not None:
-                self.store.mark_unverified(block)
-                blocks[index] = None
-        if grant.waited and blocks and (first := blocks.pop(0)) is not None:
-            expected = accounting.expect(first.url, 0, grant.job)
-            accounting.record_hits([first], expected, waited=True)
-        accounting.record_batch([block for block in blocks if block is not None], grant.job)
+    def take_back(self, grant_id: str) -> Grant | None:
+        """For its report. One that comes again finds nothing."""
+        return self._unreported.pop(grant_id, None)
 
-    def report_blocks(
-        self, url: AllowedUrl, etag: str, report: Report, job: str | None, *, reads_on: bool
+    async def note_checks(
+        self, grant: Grant, checked: Iterable[tuple[int, int]], unsound: Iterable[tuple[int, int]]
     ) -> None:
-        """The same for a large object. A report that comes again changes nothing."""
-        if report.id in self._reported:
+        """Of files that the client has checksummed, and that it found changed or damaged."""
+        self.store.mark_checked(grant.named(set(checked)), grant.ticket)
+        suspects = list(dict.fromkeys(grant.named(set(unsound))))
+        for block in suspects:
+            self.store.mark_unverified(block)
+        await self.store.verify_all(suspects)
+
+    def count(self, grant: Grant, tried: int, failed: Iterable[int]) -> None:
+        """The client has read the first ``tried`` entries, but for those at ``failed``."""
+        accounting, read = self.accounting, grant.located[:tried]
+        for place in failed:
+            if place < len(read):
+                read[place] = None
+        if grant.waited and read and isinstance(first := read[0], Block):
+            expected, read[0] = accounting.expect(first.url, 0, grant.job), None
+            accounting.record_hits([first], expected, waited=True)
+        blocks: list[Block] = []
+        for located in read:
+            if isinstance(located, Block):
+                blocks.append(located)
+            elif located is not None and located.span:
+                accounting.record_batch(blocks, grant.job)
+                blocks = []
+                self._count(located.cached, located.entry, located.span, grant.job)
+        accounting.record_batch(blocks, grant.job)
+
+    def count_ranges(
+        self,
+        report_id: str,
+        objects: list[tuple[str, str, str | None]],
+        ranges: list[tuple[int, int, int]],
+        *,
+        reads_on: bool,
+    ) -> None:
+        """Reads under leases: each has its object's place, a start and an end."""
+        if report_id in self._reported:
             return
-        self._reported[report.id] = None
-        cached = self._large_version(url, etag)
-        for count, (start, end) in enumerate(report.read, 1):
-            block = cached and cached.block(start // BLOCK_BYTES)
-            was_prefetched = block and self.accounting.is_prefetched(block)
-            self.accounting.record_reads("prefetched" if was_prefetched else "hit", end - start)
-            if cached is not None and end <= cached.size:
-                purpose = self.accounting.purpose(cached.url, start // BLOCK_BYTES, job)
-                progress = Progress(self, url, cached, start, end, purpose)
-                progress.note_block(start // BLOCK_BYTES, is_last=True)
-                if reads_on and count == len(report.read):
-                    progress.read_ahead(start)
+        self._reported[report_id] = None
+        versions = [(self._pinned(url, etag), job) for url, etag, job in objects]
+        for count, (place, start, end) in enumerate(ranges, 1):
+            cached, job = versions[place]
+            if cached is None or end > cached.size:
+                self.accounting.record_reads("hit", end - start)
+                continue
+            progress = self._count(cached, (cached.url, start, end), range(start, end), job)
+            if reads_on and count == len(ranges):
+                progress.read_ahead(start)
 
-    def _large_version(self, url: AllowedUrl, etag: str) -> CachedObject | None:
-        cached = self.cache.get(str(url))
-        is_large = cached is not None and cached.size > BLOCK_BYTES
-        return cached if cached and is_large and etag and cached.info.etag == etag else None
+    def _count(self, cached: CachedObject, entry: Entry, span: range, job: str | None) -> Progress:
+        accounting, indexes = self.accounting, blocks_between(span.start, span.stop)
+        first = cached.covering(range(span.start, span.start + 1))
+        was_prefetched = first is not None and accounting.is_prefetched(first)
+        accounting.record_reads("prefetched" if was_prefetched else "hit", len(span))
+        purpose = accounting.purpose(entry, indexes[0], job)
+        url = AllowedUrl(parse_url(cached.url))
+        progress = Progress(self, url, cached, span.start, span.stop, purpose)
+        for index in indexes:
+            progress.note_block(index, is_last=index == indexes[-1])
+        return progress
 
-    async def _may_start_run(self, cached: CachedObject, index: int) -> bool:
-        # Reads over HTTP tell read-ahead at once, and it has yet to get going.
-        following = block_span(cached.size, index + 1)
-        if following and self.fetcher.is_missing(cached, following):
-            return False
-        # Over HTTP a small range costs the disk a chunk, and here it would cost the whole block.
-        if (first := cached.block(index)) is None or not self.store.is_resident(first):
-            return False
-        if not self.store.was_verified(first):
-            await self.store.verify_all([first])
-        return True
+    def _pinned(self, url: str, etag: str) -> CachedObject | None:
+        cached = self.cache.get(url) if self._access.may_read(url) else None
+        return cached if cached is not None and cached.info.etag == etag else None
 
-    def _grant(self, blocks: list[Block | None]) -> bool:
-        # A client's own read of a hung disk would have no deadline.
-        disks = {block.disk for block in blocks if block is not None}
-        if not all(self.cache.volume[disk].is_healthy for disk in disks):
-            return False
-        for block in filter(None, blocks):
-            self.store.mark_granted(block)
-        return True
+    def _version(
+        self, entry: Entry, index: int, job: str | None, until: float
+    ) -> tuple[CachedObject | None, bool]:
+        """The one that may be read until then, and whether a job expects the read."""
+        if (url := url_of(entry)) not in self.cache or not self._access.may_read(url):
+            return None, False
+        expected = self.accounting.expect(entry, index, job)
+        cached = self.revalidator.lookup(url, until, expected and expected.since)
+        has_failed = cached is not None and cached.evidence is not None and cached.evidence.failed
+        return None if has_failed else cached, expected is not None
 
-    async def _verified(self, blocks: list[Block | None]) -> list[Block | None]:
-        """The same with None for each that is unsound, cut short if there is much to verify."""
-        unverified: dict[Block, None] = {}
-        room_bytes, store = _MOST_BYTES_TO_VERIFY, self.store
-        for count, block in enumerate(blocks):
-            if block and not store.is_verified(block):
-                if room_bytes < 0:
-                    blocks = blocks[:count]
-                    break
-                unverified[block] = None
-                room_bytes -= block.length
-        if unverified:
-            await store.verify_all(list(unverified))
-            blocks = [block if store.was_verified(block) else None for block in blocks]
-        return blocks if self._grant(blocks) else [None] * len(blocks)
+    def _find(self, entries: list[Entry], asker: Asker, until: float) -> Iterator[Located]:
+        """For the first of them: at least one, and all unless they have very many files."""
+        room = _MOST_FILES
+        for kind, group in groupby(entries, type):
+            alike = list(group)
+            smalls: Iterable[Block | None] = [None] * len(alike)
+            if kind is str:
+                smalls = self._reader.blocks_of(cast("list[str]", alike), asker.job, until)
+            for entry, small in zip(alike, smalls, strict=True):
+                if small is not None:
+                    yield small
+                    continue
+                yield (stretch := self._stretch(entry, asker, until))
+                if stretch is not None and (room := room - len(stretch.blocks)) <= 0:
+                    return
+
+    def _stretch(self, entry: Entry, asker: Asker, until: float) -> Stretch | None:
+        start, end = (0, None) if isinstance(entry, str) else entry[1:]
+        cached, _ = self._version(entry, start // BLOCK_BYTES, asker.job, until)
+        span = range(start, min(end or cached.size, cached.size)) if cached else None
+        if not (cached and span) or len(span) > _MOST_FILES * BLOCK_BYTES:
+            return None
+        blocks = cached.blocks_for(entry)
+        if len(blocks) < len(blocks_between(span.start, span.stop)):
+            return None
+        to_check = (it.length for it in blocks if asker.to_load or not self.store.was_verified(it))
+        if sum(to_check) > SMALL_BYTES + _MOST_BYTES_TO_CHECK * len(span):
+            return None
+        return Stretch(entry, cached, span, blocks)
+
+    def _grant(self, located: list[Located], asker: Asker, until: float) -> Grant:
+        if not (volume := self.cache.volume).is_healthy:
+            located = [
+                it if all(volume[block.disk].is_healthy for block in _blocks_of([it])) else None
+                for it in located
+            ]
+        blocks = _blocks_of(located)
+        states, ticket = self.store.grant(blocks, to_load=asker.to_load, is_blind=asker.is_blind)
+        return Grant(located, blocks, states, ticket, asker.job, until)
 
 
-def _count_for_http(blocks: Iterable[Block | None]) -> int:
+def _blocks_of(located: list[Located]) -> list[Block]:
+    blocks: list[Block] = []
+    for it in located:
+        if isinstance(it, Block):
+            blocks.append(it)
+        elif it is not None:
+            blocks += it.blocks
+    return blocks
+
+
+def _count_for_http(found: Iterable[Located]) -> int:
     """Of the objects after one that is no file."""
     count = 0
-    for block in blocks:
-        if block is not None and count + 1 >= _SHORTEST_RUN_BY_HTTP:
+    for located in found:
+        if located is not None and count + 1 >= _SHORTEST_RUN_BY_HTTP:
             break
         count += 1
     return count

@@ -15,9 +15,9 @@ import anycrc
 
 from cacheproxy._daemon.blocks import StoredFile
 from cacheproxy._daemon.store.nowait import READ_FLAGS, open_nowait, read_nowait
-from cacheproxy._daemon.store.page_cache import is_resident
 from cacheproxy._daemon.store.scratch import Scratch
 from cacheproxy._protocol.blockfile import relative_path, seal_ns
+from cacheproxy._protocol.page_cache import is_resident
 
 SUBFOLDERS = 256
 # A file up to this length is always read whole.
@@ -114,14 +114,6 @@ class BlockFiles:
         if _crc32(body) != file.crc32:
             raise DamagedBlockError
         return body
-
-    def is_sound_and_sealed(self, file: StoredFile) -> bool:
-        """For the event loop's thread alone. False also if that cannot be told from memory."""
-        try:
-            self.read_small(file)
-            return os.stat(self._path(file.file_id)).st_mtime_ns == seal_ns(file.file_id)
-        except (OSError, DamagedBlockError):
-            return False
 
     def verify(self, file: StoredFile, for_parts: bool) -> Sequence[int]:
         """Check the whole file. With ``for_parts``, gives the CRC up to each chunk and the end."""

@@ -2,6 +2,7 @@
 
 import os
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
@@ -9,112 +10,157 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct, field
 
-from cacheproxy._daemon.read.direct import Grant, Report
-from cacheproxy._daemon.server.native.documents import Count, Fields
+from cacheproxy._daemon.blocks import Block
+from cacheproxy._daemon.model import Entry, url_of
+from cacheproxy._daemon.policy.freshness import LEASE_S
+from cacheproxy._daemon.read.direct import Asker, Grant, Stretch
+from cacheproxy._daemon.server.native.documents import Count, Fields, RangedEntry
 from cacheproxy._daemon.server.native.requests import NativeRequest, checked_job, reply_lines
 from cacheproxy._daemon.server.reply import Reply
-from cacheproxy._protocol.blockfile import BLOCK_BYTES, FORMAT
+from cacheproxy._protocol.blockfile import FORMAT, LEASE_BYTES
 from cacheproxy._protocol.errors import LimitExceededError
 from cacheproxy._protocol.limits import (
     MAX_LOCATE_REQUEST_BYTES,
     MAX_LOCATE_URLS,
+    MAX_REPORTED_GRANTS,
     MAX_REPORTED_STRETCHES,
 )
 from cacheproxy._protocol.urls import parse_url
 
-_as_uri = lru_cache(maxsize=1)(Path.as_uri)
+# Percent-encoded, since a path need not be UTF-8.
+_as_uri = lru_cache(maxsize=64)(Path.as_uri)
 _LINES = "Content-Type: application/json\r\nCache-Control: no-store\r\n"
 
 
 class _Report(Struct, forbid_unknown_fields=True):
     grant: str
-    tried: Count
+    tried: Count = 0
     failed: Annotated[list[Count], Meta(max_length=MAX_LOCATE_URLS)] = []
+    checked: list[tuple[Count, Count]] = []
+    unsound: list[tuple[Count, Count]] = []
+
+
+class _Ranges(Struct, forbid_unknown_fields=True):
+    id: Annotated[str, Meta(max_length=64)]
+    objects: Annotated[list[tuple[str, str, str | None]], Meta(max_length=MAX_REPORTED_STRETCHES)]
+    read: Annotated[list[tuple[Count, Count, Count]], Meta(max_length=MAX_REPORTED_STRETCHES)]
+
+    def __post_init__(self) -> None:
+        for place, start, end in self.read:
+            if place >= len(self.objects) or not start < end <= start + LEASE_BYTES:
+                raise ValueError(f"[{place}, {start}, {end}] is no range of one of the objects")
 
 
 class _Request(Fields):
     cure = "ask for fewer"
-    urls: list[str] = field(default_factory=list)
+    urls: list[str | RangedEntry] = field(default_factory=list)
     job: str | None = None
     in_order: bool = False
     ahead: bool = False
+    lease: bool = False
+    etag: str | None = None
+    load: bool = False
+    user: int | None = None
+    reports: Annotated[list[_Report], Meta(max_length=MAX_REPORTED_GRANTS)] = field(
+        default_factory=list
+    )
+    ranges: _Ranges | None = None
     # Of the files that the client can read. One that knows another is sent to HTTP.
     format: int = 1
+    # Format 1's, on a grant of an earlier daemon.
     report: _Report | None = None
 
 
-class _BlocksReport(Struct, forbid_unknown_fields=True):
-    id: Annotated[str, Meta(max_length=64)]
-    read: Annotated[list[tuple[Count, Count]], Meta(max_length=MAX_REPORTED_STRETCHES)]
-
-    def __post_init__(self) -> None:
-        for start, end in self.read:
-            if not start < end <= (start // BLOCK_BYTES + 1) * BLOCK_BYTES:
-                raise ValueError(f"[{start}, {end}] is empty or crosses a multiple of 4 MiB")
-
-
-class _BlocksRequest(Fields):
+class _Format1Request(Fields):
     example = '{"url": "s3://bucket/key", "etag": "...", "block": 0}'
     url: str
     etag: str
     block: Count | None = None
-    format: int = 1
     job: str | None = None
-    report: _BlocksReport | None = None
+    report: dict[str, object] | None = None
 
 
 async def objects(request: NativeRequest) -> web.StreamResponse:
     asked = await request.fields(_Request, MAX_LOCATE_REQUEST_BYTES)
     if len(asked.urls) > MAX_LOCATE_URLS:
         raise LimitExceededError(f"at most {MAX_LOCATE_URLS} URLs are located: {asked.cure}")
-    direct, urls, job = request.service.direct, asked.urls, checked_job(asked.job)
-    arrived_at = request.service.clock()
+    asker = Asker(checked_job(asked.job), asked.load, is_blind=asked.user != os.geteuid())
+    if asked.format != FORMAT:
+        return await _send_to_http(request, len(asked.urls))
+    direct, arrived_at = request.service.direct, request.service.clock()
+    entries = [it if isinstance(it, str) else _entry(it) for it in asked.urls]
+    reported = [(grant, it) for it in asked.reports if (grant := direct.take_back(it.grant))]
 
-    def take_report() -> None:
-        if asked.report is not None:
-            direct.report(asked.report.grant, asked.report.tried, asked.report.failed)
+    def count_reads(*, reads_on: bool = False) -> None:
+        while reported:
+            used, report = reported.pop(0)
+            direct.count(used, report.tried, report.failed)
+        if (ranges := asked.ranges) is not None:
+            direct.count_ranges(ranges.id, ranges.objects, ranges.read, reads_on=reads_on)
 
     try:
-        if asked.format != FORMAT:
-            grant = Grant([None] * len(urls), job, arrived_at)
-        elif not (asked.in_order and urls):
-            grant = await direct.locate(urls, job)
+        for used, report in reported:
+            await direct.note_checks(used, report.checked, report.unsound)
+        if not entries:
+            return await _send(request, {})
+        if asked.lease:
+            if asked.etag is not None:
+                count_reads(reads_on=True)
+            grant = direct.lease(entries[0], asker, asked.etag)
+        elif asked.in_order:
+            if waits := not asked.ahead and direct.is_arriving(url_of(entries[0])):
+                count_reads()
+                waits = await direct.await_arrival(url_of(entries[0]), asker.job)
+            grant = direct.locate_run(entries, asker, waited=waits)
         else:
-            if waits := not asked.ahead and direct.is_arriving(urls[0]):
-                take_report()
-                waits = await direct.await_arrival(urls[0], job)
-            grant = await direct.locate_run(urls, job, waited=waits)
-        fields = {"grant": direct.remember(grant), **_describe(request, grant, arrived_at)}
+            grant = direct.locate(entries, asker)
+        fields = _describe(request, grant, arrived_at)
+        if asked.lease and isinstance(stretch := grant.located[0], Stretch):
+            info = stretch.cached.info
+            fields |= {"etag": info.etag, "modified_at": int(info.modified_at) or None}
+        # Such a lease has no report: its reads are reported as ranges, and it checks little.
+        is_reported = not asked.lease or asked.etag is not None
+        fields["grant"] = direct.remember(grant) if is_reported else None
         return await _send(request, fields)
     finally:
         # After the answer, so that the client reads on meanwhile. It is still the same turn of
         # the loop, so no later request finds the reads uncounted.
-        take_report()
+        count_reads()
 
 
 async def blocks(request: NativeRequest) -> web.StreamResponse:
-    asked = await request.fields(_BlocksRequest, MAX_LOCATE_REQUEST_BYTES)
-    url, job = request.service.allow(parse_url(asked.url)), checked_job(asked.job)
-    direct, arrived_at = request.service.direct, request.service.clock()
-    if asked.report is not None:
-        report = Report(asked.report.id, asked.report.read)
-        direct.report_blocks(url, asked.etag, report, job, reads_on=asked.block is not None)
-    if asked.block is None:
-        return await _send(request, {})
-    grant = Grant([], job, arrived_at)
-    if asked.format == FORMAT:
-        grant = await direct.locate_blocks(url, asked.etag, asked.block, job)
-    return await _send(request, _describe(request, grant, arrived_at))
+    """Only clients of format 1 ask here."""
+    asked = await request.fields(_Format1Request, MAX_LOCATE_REQUEST_BYTES)
+    request.service.allow(parse_url(asked.url))
+    return await _send_to_http(request, 0)
+
+
+def _entry(ranged: RangedEntry) -> Entry:
+    return ranged.url, ranged.start, ranged.byte_range().end
 
 
 def _describe(request: NativeRequest, grant: Grant, arrived_at: float) -> dict[str, object]:
+    files = map(_file, grant.blocks, grant.states)
     return {
         "valid_s": round(grant.until - arrived_at, 4),
-        # Percent-encoded, since a path need not be UTF-8.
-        "folder": _as_uri(request.service.blocks_folders[0]),
+        "folders": list(map(_as_uri, request.service.blocks_folders)),
         "owner": os.geteuid(),
-        "files": [it and (it.file_id, it.length, it.crc32) for it in grant.blocks],
+        "objects": [
+            (it.length, next(files))
+            if isinstance(it, Block)
+            else it and (it.cached.size, *islice(files, len(it.blocks)))
+            for it in grant.located
+        ],
     }
+
+
+def _file(block: Block, state: int) -> tuple[int, ...]:
+    return block.file_id, block.start, block.length, block.disk, block.offset, block.crc32, state
+
+
+async def _send_to_http(request: NativeRequest, count: int) -> web.StreamResponse:
+    fields = {"grant": None, "valid_s": LEASE_S, "folder": "file:///", "owner": os.geteuid()}
+    return await _send(request, {**fields, "files": [None] * count})
 
 
 async def _send(request: NativeRequest, fields: dict[str, object]) -> web.StreamResponse:
