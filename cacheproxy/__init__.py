@@ -5,6 +5,7 @@ Importing this package loads only the standard library.
 
 from cacheproxy._client.bucket_path import Path
 from cacheproxy._client.client import Client, Evicted
+from cacheproxy._client.contents import Pin
 from cacheproxy._client.files import ObjectFile
 from cacheproxy._client.jobs import Job
 from cacheproxy._client.listing import Folder
@@ -21,6 +22,7 @@ from cacheproxy._protocol.errors import (
     ConflictError,
     CredentialsError,
     DaemonUnavailableError,
+    DoesNotFitError,
     IntegrityError,
     InvalidRequestError,
     LimitExceededError,
@@ -47,6 +49,7 @@ __all__ = [
     "ConflictError",
     "CredentialsError",
     "DaemonUnavailableError",
+    "DoesNotFitError",
     "Evicted",
     "Failure",
     "Folder",
@@ -66,6 +69,7 @@ __all__ = [
     "OriginTimeoutError",
     "OriginUnavailableError",
     "Path",
+    "Pin",
     "PreconditionFailedError",
     "StartupError",
     "Stream",

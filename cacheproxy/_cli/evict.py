@@ -4,7 +4,8 @@ import argparse
 import json
 import sys
 
-from cacheproxy._cli.options import add_json_option, add_proxy_option
+from cacheproxy._cli.options import add_json_option, add_proxy_option, note
+from cacheproxy._client import contents
 from cacheproxy._client.client import Client, Evicted
 from cacheproxy._protocol.errors import NotFoundError
 from cacheproxy._protocol.globs import is_glob
@@ -16,7 +17,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "The bucket is not touched. The next read of each object fetches it again. Exits with 1 "
         "if a glob matches nothing that is cached."
     )
-    parser.add_argument("prefix", metavar="PREFIX_OR_GLOB", help="such as 's3://bucket/*/*.png'")
+    either = parser.add_mutually_exclusive_group(required=True).add_argument
+    either("prefix", nargs="?", metavar="PREFIX_OR_GLOB", help="such as 's3://bucket/*/*.png'")
+    either("--all", action="store_true", help="everything that is not pinned")
     parser.add_argument("--no-glob", action="store_true", help="take *, ?, [ and { literally")
     add_proxy_option(parser)
     add_json_option(parser)
@@ -26,7 +29,15 @@ def run(args: argparse.Namespace) -> int:
     glob, code = not args.no_glob, 0
     with Client(args.proxy) as client:
         try:
-            evicted = client.evict(args.prefix, glob=glob, strict=True)
+            if args.all:
+                fields = contents.evict_all(client._transport)
+                evicted = Evicted(fields["objects"], fields["bytes"])
+                if "pinned" in fields:
+                    note(
+                        f"{fields['pinned']:,} pinned objects stay: `cacheproxy pin` lists the pins"
+                    )
+            else:
+                evicted = client.evict(args.prefix, glob=glob, strict=True)
         except NotFoundError as error:
             print(f"cacheproxy: {error}", file=sys.stderr)
             # A prefix is now out of the cache, as was asked. A glob may not say what was meant.

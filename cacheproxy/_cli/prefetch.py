@@ -6,10 +6,11 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from itertools import islice
 
 from cacheproxy._cli.options import StoreOnce, add_json_option, add_proxy_option
 from cacheproxy._cli.prefetch_progress import Progress, count_of
-from cacheproxy._client import listing
+from cacheproxy._client import contents, listing
 from cacheproxy._client.client import Client
 from cacheproxy._client.jobs import Job
 from cacheproxy._client.objects import ObjectInfo
@@ -17,6 +18,7 @@ from cacheproxy._client.progress import ManifestStatus
 from cacheproxy._manifests import parse_manifest, read_manifest
 from cacheproxy._manifests.source import read_limited
 from cacheproxy._protocol.errors import InvalidRequestError, NotFoundError
+from cacheproxy._protocol.limits import MAX_CHECKED_URLS, MAX_REPORTED_FAILURES
 from cacheproxy._protocol.sizes import show_size
 from cacheproxy._protocol.urls import parse_prefix, printable, shown
 
@@ -33,6 +35,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "Exits with 0 if everything is cached, 1 if an object failed or a prefix matched nothing, "
         "2 for bad arguments or a bad manifest, and 3 if the only fault is that not all of it fits."
     )
+    add_source_options(parser)
+    only = parser.add_mutually_exclusive_group().add_argument
+    only("--dry-run", action="store_true", help="print the URLs in order, and fetch nothing")
+    only("--check", action="store_true", help="fetch nothing, and exit with 1 unless all is cached")
+    add_proxy_option(parser)
+    add_json_option(parser)
+
+
+def add_source_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("patterns", nargs="*", metavar="PREFIX_OR_GLOB", help="such as 's3://bucket/train/*.jpg'")
     add(
@@ -73,28 +84,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="take %%20 and + in a manifest's paths as escapes (default: only in an S3 Inventory)",
     )
     add("--no-glob", action="store_true", help="take *, ?, [ and { in a prefix literally")
-    add("--dry-run", action="store_true", help="print the URLs in order, and fetch nothing")
-    add_proxy_option(parser)
-    add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    _check(args)
+    check_sources(args, "prefetch")
     started = time.monotonic()
     with Client(args.proxy) as client:
         selection = _Selection(client, args)
+        if args.check:
+            return _check_cached(client, selection, as_json=args.json)
         if args.dry_run:
             _print_urls(selection.urls(), as_json=args.json)
             _complain(selection.unmatched.values())
             return EXIT_FAILED if selection.unmatched else 0
         with Progress() as progress, client.prefetch(selection.distinct(progress)) as job:
-            status = _follow(job, selection.size_bytes, progress)
-    return _report(status, selection.unmatched, time.monotonic() - started, as_json=args.json)
+            status = follow(job, selection.size_bytes, progress)
+    return report(status, selection.unmatched, time.monotonic() - started, as_json=args.json)
 
 
-def _check(args: argparse.Namespace) -> None:
+def check_sources(args: argparse.Namespace, verb: str) -> None:
     if not args.patterns and not args.manifest:
-        raise InvalidRequestError("nothing to prefetch: give a prefix, a glob or --manifest FILE")
+        raise InvalidRequestError(f"nothing to {verb}: give a prefix, a glob or --manifest FILE")
     given = [name for name in _MANIFEST_OPTIONS if getattr(args, name) is not None]
     if given and not args.manifest:
         raise InvalidRequestError(
@@ -119,7 +129,7 @@ class _Selection:
         self._patterns: list[str] = args.patterns
         self._glob = not args.no_glob
         # All are read first, so that a bad one stops the command before anything is fetched.
-        self._named = [url for name in args.manifest for url in self._read(name, args)]
+        self._named = manifest_urls(client, args)
         self._sizes: dict[str, int] = {}
 
     @property
@@ -151,15 +161,39 @@ class _Selection:
         for url in self._named:
             yield url, 0
 
-    def _read(self, name: str, args: argparse.Namespace) -> list[str]:
-        options = {option: getattr(args, option) for option in _MANIFEST_OPTIONS}
+
+def manifest_urls(client: Client, args: argparse.Namespace) -> list[str]:
+    options, urls = {option: getattr(args, option) for option in _MANIFEST_OPTIONS}, []
+    for name in args.manifest:
         if name == "-":
             content = read_limited(sys.stdin.buffer, name)
-            file = parse_manifest(content, name, client=self._client, **options)
+            file = parse_manifest(content, name, client=client, **options)
         else:
-            file = read_manifest(name, client=self._client, **options)
+            file = read_manifest(name, client=client, **options)
         _complain(f"the manifest {shown(name)}: {note}" for note in file.notes)
-        return file.urls
+        urls += file.urls
+    return urls
+
+
+def _check_cached(client: Client, selection: _Selection, *, as_json: bool) -> int:
+    """An object that is named twice counts twice, so that memory need not grow."""
+    total = absent = size = 0
+    urls, first_missing = selection.urls(), list[str]()
+    while some := list(islice(urls, MAX_CHECKED_URLS)):
+        missing, cached_bytes = contents.missing(client._transport, some)
+        total, absent, size = total + len(some), absent + len(missing), size + cached_bytes
+        first_missing += missing[: MAX_REPORTED_FAILURES - len(first_missing)]
+    is_complete = not (absent or selection.unmatched)
+    if as_json:
+        fields = {"complete": is_complete, "total": total, "ready": total - absent}
+        names = {"missing_urls": first_missing, "unmatched": list(selection.unmatched)}
+        print(json.dumps({**fields, "ready_bytes": size, "missing": absent, **names}))
+    else:
+        print(f"{total - absent:,} of {count_of(total)} cached ({show_size(size)})")
+    _complain(selection.unmatched.values())
+    if absent:
+        _complain([f"{absent:,} missing, first {shown(first_missing[0])}"])
+    return 0 if is_complete else EXIT_FAILED
 
 
 def _print_urls(urls: Iterator[str], *, as_json: bool) -> None:
@@ -172,7 +206,7 @@ def _print_urls(urls: Iterator[str], *, as_json: bool) -> None:
         sys.stdout.buffer.write(f"{json.dumps(url) if has_controls else url}\n".encode())
 
 
-def _follow(job: Job, size_bytes: int | None, progress: Progress) -> ManifestStatus:
+def follow(job: Job, size_bytes: int | None, progress: Progress) -> ManifestStatus:
     pause_s = 0.01
     while (status := job.status()).state == "running":
         progress.fetching(status, size_bytes)
@@ -181,8 +215,13 @@ def _follow(job: Job, size_bytes: int | None, progress: Progress) -> ManifestSta
     return status
 
 
-def _report(
-    status: ManifestStatus, unmatched: dict[str, str], elapsed_s: float, *, as_json: bool
+def report(
+    status: ManifestStatus,
+    unmatched: dict[str, str],
+    elapsed_s: float,
+    *,
+    as_json: bool,
+    **more_fields: str,
 ) -> int:
     too_large = [it for it in status.failures if it.code == "does_not_fit"]
     failures = [it for it in status.failures if it.code != "does_not_fit"]
@@ -204,6 +243,7 @@ def _report(
             "elapsed_s": round(elapsed_s, 3),
             "failures": [asdict(it) for it in status.failures],
             "unmatched": list(unmatched),
+            **more_fields,
         }
         print(json.dumps(fields))
     else:

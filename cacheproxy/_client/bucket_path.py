@@ -5,9 +5,10 @@ import os
 import pathlib
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache, total_ordering
+from itertools import islice
 from typing import IO, Any, Self, TypeVar
 
 from cacheproxy._client import copies, path_globs
@@ -19,6 +20,7 @@ from cacheproxy._client.objects import ObjectInfo
 from cacheproxy._client.path_globs import Listed
 from cacheproxy._client.tokens import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE
 from cacheproxy._protocol.errors import AccessDeniedError, BucketNotFoundError, NotFoundError
+from cacheproxy._protocol.limits import MAX_PATHS_AHEAD
 from cacheproxy._protocol.urls import parse_prefix, shown
 
 Segment = str | os.PathLike[str]
@@ -38,10 +40,12 @@ class Path(InBucket):
         client: By default one for ``$CACHEPROXY_URL``, as it is when the path is used.
     """
 
-    __slots__ = ("_client", "_listed", "_url")
+    __slots__ = ("_client", "_listed", "_siblings", "_url")
 
     _client: Client | None
     _listed: Listed | None
+    # The URLs that were listed around it.
+    _siblings: Sequence[str]
     # With no slash at the end.
     _url: str
 
@@ -69,7 +73,8 @@ class Path(InBucket):
     def __fspath__(self) -> str:
         try:
             if not isinstance(self._listed, Folder) and self.name:
-                return copies.read_only_file(self.client, self._url)
+                client, url = self.client, self._url
+                return client._bare_path(url, self._siblings) or copies.read_only_file(client, url)
         except (NotFoundError, AccessDeniedError):
             if not self._is_surely_a_folder():
                 raise
@@ -210,7 +215,7 @@ class Path(InBucket):
     def glob(self, pattern: str) -> Iterator[Self]:
         """The objects and folders that match, by pathlib's rules."""
         found = path_globs.glob(self.client, f"{self._url}/", pattern)
-        return (self._at(entry.url.removesuffix("/"), entry) for entry in found)
+        return self._paths_of(found)
 
     def rglob(self, pattern: str) -> Iterator[Self]:
         return self.glob(f"**/{pattern}")
@@ -268,6 +273,17 @@ class Path(InBucket):
     def _at(self, url: str, listed: Listed | None = None) -> Self:
         return _make(type(self), url, self._client, listed)
 
+    def _paths_of(self, found: Iterator[Listed]) -> Iterator[Self]:
+        # The first come at once, for a caller that wants only a few.
+        count = 1
+        while entries := list(islice(found, count)):
+            paths = [self._at(entry.url.removesuffix("/"), entry) for entry in entries]
+            siblings = [path._url for path in paths]
+            for path in paths:
+                path._siblings = siblings
+            yield from paths
+            count = min(2 * count, MAX_PATHS_AHEAD)
+
     def _look_up(self) -> Listed | None:
         if self.parent is self:
             return Folder(f"{self._url}/") if self.is_dir() else None
@@ -291,7 +307,7 @@ class Path(InBucket):
 
 def _make(kind: type[P], url: str, client: Client | None, listed: Listed | None) -> P:
     path = object.__new__(kind)
-    path._url, path._client, path._listed = url, client, listed
+    path._url, path._client, path._listed, path._siblings = url, client, listed, ()
     return path
 
 

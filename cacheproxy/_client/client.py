@@ -2,6 +2,7 @@
 
 import builtins
 import io
+import logging
 import os
 import shutil
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -9,10 +10,20 @@ from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, overload
 
-from cacheproxy._client import arguments, files, listing, paths, transfer, unplanned, uploads
+from cacheproxy._client import (
+    arguments,
+    contents,
+    files,
+    listing,
+    paths,
+    transfer,
+    unplanned,
+    uploads,
+)
 from cacheproxy._client.address import find_address
 from cacheproxy._client.arguments import Entry, WireEntry
 from cacheproxy._client.batches import read_batch
+from cacheproxy._client.contents import Pin, Source
 from cacheproxy._client.direct import Direct
 from cacheproxy._client.direct_blocks import DirectRanges
 from cacheproxy._client.files import ObjectFile
@@ -20,6 +31,7 @@ from cacheproxy._client.jobs import Job, wire_entries
 from cacheproxy._client.lease import Lease, Leases
 from cacheproxy._client.listing import Folder
 from cacheproxy._client.objects import ObjectInfo, RemoteObject
+from cacheproxy._client.shared import bare_path, held_path
 from cacheproxy._client.stream import Stream
 from cacheproxy._client.tokens import find_token
 from cacheproxy._client.transfer import Transferred
@@ -28,11 +40,14 @@ from cacheproxy._client.writing import ObjectWriter, TextWriter
 from cacheproxy._protocol.errors import (
     BucketNotFoundError,
     CacheProxyError,
+    ConflictError,
     InvalidRequestError,
     NotFoundError,
 )
 from cacheproxy._protocol.globs import is_glob, no_match
-from cacheproxy._protocol.urls import parse_prefix
+from cacheproxy._protocol.urls import parse_prefix, shown
+
+_log = logging.getLogger("cacheproxy")
 
 
 class Evicted(NamedTuple):
@@ -372,13 +387,22 @@ class Client:
         self,
         url: str,
         *,
+        shared: bool = False,
         folder: str | os.PathLike[str] | None = None,
         fresh: bool = False,
         job: Job | str | None = None,
     ) -> AbstractContextManager[str]:
-        """A context manager that gives the path of a temporary copy, with the key's suffix."""
-        remote = self._remote(url, fresh, self._before_read(job, [url]))
-        return files.temporary_copy(remote, url, folder)
+        """A context manager that gives the path of a temporary copy, with the key's suffix.
+
+        With ``shared`` it is the cached file itself, read-only, and held until the block ends.
+        Where that cannot be had it is a read-only copy.
+        """
+        url, name = arguments.url_text(url), self._before_read(job, [url])
+        copy = files.temporary_copy(self._remote(url, fresh, name), url, folder)
+        if not shared:
+            return copy
+        transport = self._transport if self._direct.is_enabled else None
+        return held_path(transport, {"url": url, "fresh": bool(fresh), "job": name}, copy)
 
     def list(
         self, prefix_or_glob: str, *, glob: bool = True, strict: bool = False
@@ -443,15 +467,45 @@ class Client:
     def evict(self, prefix: str, *, glob: bool = True, strict: bool = False) -> Evicted:
         """Drop the objects under a prefix, or that match a glob, from the cache.
 
-        The origin is not asked. ``glob`` and ``strict`` are as for ``list``.
+        The origin is not asked. A pinned object stays, and is rechecked at its next read.
+        ``glob`` and ``strict`` are as for ``list``.
         """
         parse_prefix(arguments.url_text(prefix))
         request = {"prefix": prefix} if glob else {"prefix": prefix, "glob": False}
-        fields = self._transport.call("POST", "/v1/evict", request)
-        if not fields["objects"]:
+        fields = self._transport.call_slow("POST", "/v1/evict", request)
+        if "pinned" in fields:
+            _log.warning("%d of the objects stay, since they are pinned", fields["pinned"])
+        elif not fields["objects"]:
             shortfall = no_match(prefix, as_glob=glob and is_glob(prefix), what="cached object")
             listing.report(shortfall, glob=glob, strict=strict)
         return Evicted(fields["objects"], fields["bytes"])
+
+    def pin(
+        self, prefix_or_glob_or_urls: Source, name: str | None = None, *, glob: bool = True
+    ) -> Pin:
+        """Fetch the objects that are there now, and keep them from eviction, also after a restart.
+
+        It replaces any pin of that ``name``, which by default is the prefix or glob. One that
+        cannot fit raises ``DoesNotFitError`` before anything is fetched or evicted. Objects that
+        fail log a warning, and leave ``complete`` false.
+        """
+        default_name, patterns, urls = contents.named(prefix_or_glob_or_urls)
+        name = default_name if name is None else name
+        job = contents.start_pin(self._transport, name, patterns, urls, glob=glob)
+        job.wait()
+        contents.end_warm_up(self._transport, job)
+        for pin in self.pins():
+            if pin.name == name:
+                return pin
+        raise ConflictError(f"the pin {shown(name)} was ended meanwhile: pin it again")
+
+    def unpin(self, name: Source) -> Pin:
+        """End a pin, given by its name or as it was to ``pin``. Its objects stay until evicted."""
+        return contents.unpin(self._transport, contents.named(name)[0])
+
+    def pins(self) -> builtins.list[Pin]:
+        """The pins by name, each with how much of it is cached."""
+        return contents.pins(self._transport)
 
     def status(self) -> dict[str, Any]:
         """The daemon's ``/v1/status``: its cache, reads, origins and jobs."""
@@ -473,6 +527,13 @@ class Client:
             body = remote.read(None, None)
         self._direct.note_size(len(body))
         return body
+
+    def _bare_path(self, url: str, siblings: Sequence[str]) -> str | None:
+        """For a ``Path``. None if it must make a copy."""
+        if not self._direct.is_enabled:
+            return None
+        self._before_read(None, [url])
+        return bare_path(self._transport, url, siblings)
 
     def _before_read(self, job: Job | str | None, entries: Sequence[Entry]) -> str | None:
         """The job's name. If the trainer has paused, the job may have expired meanwhile."""

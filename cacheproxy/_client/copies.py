@@ -1,4 +1,4 @@
-"""Read-only local copies, for a caller that takes a bare path and never says when it is done.
+"""Read-only local copies, for a bare path where the daemon's own file cannot be shared.
 
 A process keeps them in a temporary folder that it holds locked. A loader's worker ends with no
 clean-up, so each process also removes the folders that nobody holds.
@@ -19,15 +19,16 @@ from functools import cache
 from typing import NamedTuple
 
 from cacheproxy._client.client import Client
-from cacheproxy._client.files import ObjectFile, plain_suffix
+from cacheproxy._client.files import ObjectFile
 from cacheproxy._client.transfer import COPY_BYTES
-from cacheproxy._protocol.urls import shown
+from cacheproxy._protocol.limits import BARE_PATH_S, RECENT_PATHS
+from cacheproxy._protocol.urls import plain_suffix, shown
 
 log = logging.getLogger("cacheproxy")
 
 # A copy stays this long after it was last asked for, and then while the rest is within the limits.
-VALID_S = 10.0
-_MOST_COPIES = 256
+VALID_S = BARE_PATH_S
+_MOST_COPIES = RECENT_PATHS
 _MOST_BYTES = 2**30
 _HELD = "cacheproxy-copies-"
 

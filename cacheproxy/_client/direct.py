@@ -52,6 +52,10 @@ class Direct:
         return Direct, (self.transport, self._enabled)
 
     @property
+    def is_enabled(self) -> bool:
+        return self._enabled
+
+    @property
     def is_usable(self) -> bool:
         instance, until = self._rest
         resting = instance == self.transport.instance and time.monotonic() < until

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,14 +15,13 @@ from cacheproxy._client.direct_blocks import DirectBlocks
 from cacheproxy._client.objects import ObjectInfo, RemoteObject
 from cacheproxy._protocol.errors import InvalidRequestError
 from cacheproxy._protocol.ranges import OPENING_BYTES, ByteRange
+from cacheproxy._protocol.urls import plain_suffix
 
 # The least that a request fetches. It costs little more than a single byte does.
 _BUFFER_BYTES = 32 * 2**10
 _MAX_READ_AHEAD_BYTES = 4 * 2**20
 # In place, more would save little, and no longer fit the processor's cache.
 _IN_PLACE_BYTES = 256 * 2**10
-
-_SUFFIX = re.compile(r"(?:\.[\w+-]{1,20}){1,3}\Z", re.ASCII)
 
 
 class _PinnedReader(io.RawIOBase):
@@ -178,12 +176,6 @@ def open_file(
             f"cannot open an object in mode {mode!r}: use 'rb', 'r', 'wb', 'w', 'xb' or 'x'"
         )
     return ObjectFile(remote, direct)
-
-
-def plain_suffix(url: str) -> str:
-    """All of a key that may reach a local file's name."""
-    suffix = _SUFFIX.search(url.rpartition("/")[2])
-    return suffix[0] if suffix else ""
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """An open connection for each job, whose closing tells the daemon that this process has ended.
 
 Unlike a process id, that works across containers and hosts. A job that is not held is still
-served, and the daemon then goes by its silence.
+served, and the daemon then goes by its silence. Shared paths are held in the same way.
 """
 
 import atexit
@@ -19,11 +19,11 @@ _MOST_HOLDS = 32
 _holds: dict[str, Connection] = {}
 
 
-def hold(transport: Transport, job_path: str) -> None:
+def hold(transport: Transport, job_path: str, *, beyond_limit: bool = False) -> None:
     for path, connection in _holds.copy().items():
         if _has_ended(connection):
             release(path)
-    is_wanted = job_path not in _holds and len(_holds) < _MOST_HOLDS
+    is_wanted = job_path not in _holds and (beyond_limit or len(_holds) < _MOST_HOLDS)
     if is_wanted and (opened := transport.post_and_stay(job_path)) is not None:
         _holds[job_path] = opened
 

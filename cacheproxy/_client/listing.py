@@ -84,7 +84,7 @@ class Listing(Iterator[ObjectInfo | Folder]):
         raise cut_too_often(f"the listing of {shown(self._text)}")
 
     def _entries(self, answer: Answer) -> Iterator[ObjectInfo | Folder]:
-        for line in _lines(answer):
+        for line in json_lines(answer):
             if "url" in line:
                 modified_at = line["modified_at"] or None
                 yield ObjectInfo(line["url"], line["size"], line["etag"], modified_at)
@@ -168,7 +168,7 @@ def by_name(entries: Iterable[ObjectInfo | Folder], folder: str) -> dict[str, Ob
     return {entry.url.removeprefix(folder): entry for entry in entries if is_content(entry)}
 
 
-def _lines(answer: Answer) -> Iterator[dict[str, Any]]:
+def json_lines(answer: Answer) -> Iterator[dict[str, Any]]:
     partial = b""
     while True:
         whole, _, partial = (partial + answer.read_some()).rpartition(b"\n")

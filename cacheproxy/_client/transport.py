@@ -86,6 +86,13 @@ class Transport:
         text = self.fetch(method, path, Answer.read_rest, body=body, patient=patient)
         return json.loads(text) if text else None
 
+    def call_slow(self, method: str, path: str, payload: object = None) -> Any:
+        """For a route whose answer may begin before its outcome is known."""
+        fields = self.call(method, path, payload)
+        if "error" in fields:
+            raise error_from_json(fields["error"])
+        return fields
+
     def tell(self, path: str, payload: object) -> None:
         """Post JSON whose loss does no harm. The next request takes the answer, and drops it."""
         if (connection := self._post_once(path, encode_json(payload))) is not None:

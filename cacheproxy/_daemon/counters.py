@@ -102,6 +102,7 @@ class Counters:
         default_factory=lambda: defaultdict(OriginCounters)
     )
     evicted_blocks: int = 0
+    evicted_pinned_blocks: int = 0
     evicted_bytes: int = 0
     # Cached objects found replaced or deleted at the origin.
     invalidations: int = 0

@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from itertools import takewhile
 from math import inf
 
 from cacheproxy._daemon.access import Access, AllowedUrl, Use, whole_buckets
 from cacheproxy._daemon.cache.blockstore import BlockStore
 from cacheproxy._daemon.cache.storage import Storage
 from cacheproxy._daemon.clock import Clock
+from cacheproxy._daemon.contents import Contents
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.fill.fetcher import Fetcher
 from cacheproxy._daemon.fill.finder import Finder
@@ -18,7 +18,6 @@ from cacheproxy._daemon.fill.revalidator import Revalidator
 from cacheproxy._daemon.model import ListedObject, ListPage, ListQuery
 from cacheproxy._daemon.origin.base import Origin
 from cacheproxy._daemon.origin.client import Call, T
-from cacheproxy._daemon.origin.patterns import Cached, Pattern, read_pattern
 from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.policy.freshness import Freshness
 from cacheproxy._daemon.policy.readahead import Runs
@@ -28,6 +27,8 @@ from cacheproxy._daemon.prefetch.runner import Runner
 from cacheproxy._daemon.prefetch.scheduler import Scheduler
 from cacheproxy._daemon.read.accounting import Accounting
 from cacheproxy._daemon.read.direct import Direct
+from cacheproxy._daemon.read.loans import Loans
+from cacheproxy._daemon.read.paths import Paths
 from cacheproxy._daemon.read.reader import Reader
 from cacheproxy._daemon.settings import ServiceSettings
 from cacheproxy._daemon.status import Usage
@@ -35,7 +36,6 @@ from cacheproxy._daemon.tasks import Tasks
 from cacheproxy._daemon.write.objects import ObjectWriter
 from cacheproxy._daemon.write.writer import Writer
 from cacheproxy._protocol.errors import OriginTimeoutError
-from cacheproxy._protocol.globs import is_glob
 from cacheproxy._protocol.urls import STORES, ObjectUrl, bucket_of, parse_prefix
 
 _TICK_S = 1.0
@@ -59,6 +59,7 @@ class CacheService:
         await self._storage.open()
         self.blocks_folders = [disk.folder.blocks for disk in self._storage.disks]
         self._assemble(freshness)
+        self.paths.loans.remove_stale_links()
         self._storage.load()
         self._tasks.keep_running(self.jobs.scheduler.run)
         # Apart, so that a disk which hangs holds up no job's expiry.
@@ -67,6 +68,7 @@ class CacheService:
 
     async def close(self) -> None:
         self.jobs.close()
+        await self.paths.loans.close()
         await self.writes.close()
         self._revalidator.end_doubts(inf)
         await self.workers.close()
@@ -142,28 +144,6 @@ class CacheService:
         """Refresh or invalidate by a listing that was made elsewhere."""
         await self._listings.learn(self.allow(prefix, "list"), objects, asked_at)
 
-    async def evict(self, url: ObjectUrl, *, may_glob: bool = True) -> tuple[int, int]:
-        """Drop what is cached of a prefix or glob, and say how many objects and bytes that was."""
-        literal = "/".join(takewhile(lambda name: not is_glob(name), url.key.split("/")))
-        prefix = str(url._replace(key=literal) if may_glob else url)
-        await self.recovery.load_under(prefix)
-        # What has just been read may still be on its way to the disk, and counts too.
-        await self.cache.settle()
-        urls = list(self._revalidator.pending)
-        async for some in self.cache.urls_under(prefix):
-            urls += some
-        known = Cached(urls, url)
-        pattern = await read_pattern(url, known) if may_glob else Pattern(url)
-        self._listings.forget(str(pattern.prefix))
-        objects = size = 0
-        async for text in known.matches(pattern):
-            if (cached := self.cache.get(text)) and cached.has_blocks:
-                objects += 1
-                size += sum(block.length for block in cached.blocks())
-            self._revalidator.forget(text)
-        await self.cache.settle()
-        return objects, size
-
     def usage(self) -> Usage:
         space, disks = self.cache.space, [disk.usage() for disk in self._storage.disks]
         return Usage(
@@ -173,6 +153,9 @@ class CacheService:
             used_bytes=space.used_bytes,
             objects=self.cache.stored_objects,
             blocks=self.cache.blocks,
+            pins=len(self._storage.pins),
+            pinned_bytes=self.cache.eviction.pinned_bytes,
+            held_paths=len(self.paths.loans.by_file),
             loading=self.recovery.is_loading,
             disk_healthy=all(disk.state == "ok" for disk in disks),
             disks=disks,
@@ -208,12 +191,18 @@ class CacheService:
         self.read_now, self.read_many_now = reader.now, reader.many_now
         self.stat, self.open, self.bring_in = reader.stat, reader.open, reader.bring_in
         self.direct = Direct(*sources, reader, access)
+        loans = Loans(cache, tasks, clock, lambda: settings.job_idle_s)
+        self.paths = Paths(*sources, reader, loans, tasks)
+        self.contents = Contents(
+            settings, self._storage, access, revalidator, listings, reader, jobs, self.list_page
+        )
 
         self.writes = Writer(origins, access, counters, cache, memory, revalidator, listings, clock)
         self.object_writes = ObjectWriter(self.writes, self.stat)
 
     async def _tend_jobs(self) -> None:
         self.jobs.expire()
+        self.paths.loans.expire()
         self.writes.keep_house()
         self.object_writes.expire()
         self._revalidator.end_doubts(self.clock())

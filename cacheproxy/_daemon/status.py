@@ -34,12 +34,33 @@ class Usage(Struct, frozen=True, kw_only=True):
     used_bytes: int
     objects: int
     blocks: int
+    pins: int
+    pinned_bytes: int
+    held_paths: int
     loading: bool
     # Every disk is.
     disk_healthy: bool
     disks: list[DiskUsage]
     fills: int
     fill_memory_bytes: int
+
+
+class PinStatus(Struct):
+    name: str
+    pinned_at: float
+    # As they were then.
+    objects: int
+    bytes: int
+    # Whole ones.
+    cached_objects: int = 0
+    cached_bytes: int = 0
+
+
+class Evicted(Struct, omit_defaults=True):
+    objects: int
+    bytes: int
+    # The objects that stayed for a pin.
+    pinned: int = 0
 
 
 class Failure(Struct, frozen=True):

@@ -43,7 +43,8 @@ def overview(daemon: Running, before: Status) -> list[str]:
 
 
 def _cache(cache: dict[str, Any]) -> str:
-    notes = "; still loading its index" * cache["loading"]
+    notes = f"; {size(cache['pinned_bytes'])} pinned" if cache.get("pins") else ""
+    notes += "; still loading its index" * cache["loading"]
     # An older daemon names no disks.
     if len(disks := cache.get("disks", ())) > 1:
         places = ", ".join(f"{disk['directory']} ({disk['state']})" for disk in disks)

@@ -26,6 +26,12 @@ class LimitExceededError(InvalidRequestError):
     code = "limit_exceeded"
 
 
+class DoesNotFitError(LimitExceededError):
+    """The cache has no room for the pin."""
+
+    code = "does_not_fit"
+
+
 class UnsupportedError(InvalidRequestError):
     """The protocol has this operation, and the daemon does not implement it."""
 

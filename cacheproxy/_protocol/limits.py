@@ -17,3 +17,15 @@ MAX_PENDING_ENTRIES = 50_000_000
 MAX_JOBS = 256
 MAX_MANIFESTS_PER_JOB = 1000
 MAX_REPORTED_FAILURES = 1000
+
+MAX_PINS = 256
+MAX_PIN_NAME_CHARS = 2048
+MAX_CHECKED_URLS = 512
+
+MAX_PATHS_AHEAD = 256
+MAX_PATHS_REQUEST_BYTES = 4 * 2**20
+# A path that came ahead of its use is of the current version for this long.
+PATH_AHEAD_S = 2.0
+# A bare path lasts this long, and then while it is among its process's most recent.
+BARE_PATH_S = 10.0
+RECENT_PATHS = 256

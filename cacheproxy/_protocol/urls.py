@@ -18,6 +18,7 @@ _BUCKET = re.compile(r"(?!.*\.\.)[A-Za-z0-9](?:[A-Za-z0-9._-]{0,253}[A-Za-z0-9])
 _PLAIN_URL = re.compile(
     rf"(?:s3|gs)://[a-z0-9][a-z0-9_-]{{0,61}}[a-z0-9]/[ -~]{{1,{MAX_KEY_BYTES}}}"
 )
+_SUFFIX = re.compile(r"(?:\.[\w+-]{1,20}){1,3}\Z", re.ASCII)
 
 
 class ObjectUrl(NamedTuple):
@@ -115,3 +116,9 @@ def url_from_path(raw_path: str) -> ObjectUrl:
 def path_of(url: ObjectUrl) -> str:
     """The HTTP path at which the daemon serves ``url``."""
     return f"/{url.store}/{url.bucket}/{quote(url.key)}"
+
+
+def plain_suffix(url: str) -> str:
+    """All of a key that may reach a local file's name."""
+    suffix = _SUFFIX.search(url.rpartition("/")[2])
+    return suffix[0] if suffix else ""

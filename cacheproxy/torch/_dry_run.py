@@ -152,7 +152,7 @@ def _replace_reads() -> None:
     """Below the client's methods, since a dataset may hold one of those already."""
     vars(client).update(RemoteObject=_EmptyObject, read_batch=_read_batch)
     vars(copies).update(read_only_file=_empty_file)
-    Direct.is_usable = False  # type: ignore[method-assign, assignment]
+    Direct.is_usable = Direct.is_enabled = False  # type: ignore[method-assign, assignment]
     vars(unplanned.watch).update(note_reads=lambda *_: None)
     time.sleep = lambda seconds: _Sample.current.note_pause()
 

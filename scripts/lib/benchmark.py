@@ -19,6 +19,7 @@ class Needs(NamedTuple):
 
 NEEDS = {
     "endpoints": Needs(("benchmarks", "clients")),
+    "paths": Needs(("torch",)),
     "peers": Needs(("peers",), ("nginx", "rclone", "wrk")),
     "prediction": Needs(("torch",)),
     "tensorflow_jobs": Needs(("tensorflow",)),

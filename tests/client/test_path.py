@@ -15,7 +15,7 @@ import numpy
 import pytest
 from PIL import Image
 
-from cacheproxy import AccessDeniedError, InvalidRequestError, Path
+from cacheproxy import AccessDeniedError, Client, InvalidRequestError, Path
 from cacheproxy._client import copies
 
 KEYS = [
@@ -53,6 +53,12 @@ def local(tmp_path, bucket):
 @pytest.fixture
 def root(local, client):
     return Path("s3://data/r[0]t/", client=client)
+
+
+@pytest.fixture
+def copying(daemon):
+    """A client that does not use the daemon's files."""
+    return Client(daemon.url, direct=False)
 
 
 @pytest.fixture
@@ -171,8 +177,8 @@ def test_libraries_take_it_as_a_path(out):
         assert image.tobytes() == bytes([7] * 6)
 
 
-def test_a_file_is_read_only_made_once_and_not_trusted_after_a_write(root, caplog):
-    path = root / "a.tar.gz"
+def test_a_copy_is_read_only_made_once_and_not_trusted_after_a_write(root, copying, caplog):
+    path = Path(root, "a.tar.gz", client=copying)
     with ThreadPoolExecutor(4) as threads:
         [file] = map(pathlib.Path, set(threads.map(os.fspath, [path] * 8)))
     assert (file.suffixes, file.stat().st_mode & 0o777) == ([".tar", ".gz"], 0o400)
@@ -184,10 +190,10 @@ def test_a_file_is_read_only_made_once_and_not_trusted_after_a_write(root, caplo
 
 
 @pytest.mark.parametrize(("limit", "most"), [("_MOST_COPIES", 2), ("_MOST_BYTES", 250)])
-def test_only_valid_files_outlive_the_limits(client, dataset, monkeypatch, limit, most):
+def test_only_valid_copies_outlive_the_limits(copying, dataset, monkeypatch, limit, most):
     monkeypatch.setattr(copies, limit, most)
     monkeypatch.setattr(copies, "VALID_S", 3600)
-    *paths, last = (Path(url, client=client) for url in dataset(6, 100))
+    *paths, last = (Path(url, client=copying) for url in dataset(6, 100))
     files = [os.fspath(it) for it in paths]
     assert all(map(os.path.exists, files))
     monkeypatch.setattr(copies, "VALID_S", 0)
@@ -196,17 +202,18 @@ def test_only_valid_files_outlive_the_limits(client, dataset, monkeypatch, limit
     assert list(map(os.path.exists, files)) == [True, False, False, False, True]
 
 
-def test_files_go_with_their_process_however_it_ends(root, daemon, temporary):
+def test_copies_go_with_their_process_however_it_ends(root, copying, temporary):
     script = f"""if True:
         import cacheproxy, os, sys
-        path = cacheproxy.Path({str(root)!r}, "top.jpg", client=cacheproxy.Client({daemon.url!r}))
+        client = cacheproxy.Client({copying.url!r}, direct=False)
+        path = cacheproxy.Path({str(root)!r}, "top.jpg", client=client)
         if not os.fork():
             os.fspath(path), os._exit(0)
         assert not os.wait()[1]
         if sys.argv[1] == "killed":
             os.fspath(path), os.kill(os.getpid(), 9)
     """
-    ours = pathlib.Path(root / "top.jpg")
+    ours = pathlib.Path(Path(root, "top.jpg", client=copying))
     assert subprocess.run([sys.executable, "-c", script, "killed"]).returncode == -signal.SIGKILL
     assert len(list(temporary.iterdir())) == 2
     subprocess.run([sys.executable, "-c", script, "exits"], check=True)

@@ -88,7 +88,7 @@ def trouble(start, tmp_path, monkeypatch):
     is_well = threading.Event()
 
     def path_of(owner):
-        return getattr(owner, "_root", None) or getattr(owner, "path", 0) or owner.database._folder
+        return getattr(owner, "root", None) or getattr(owner, "path", 0) or owner.database._folder
 
     def cause(kind, *methods):
         for owner, name in methods:
@@ -343,9 +343,12 @@ def test_each_folder_of_format_1_migrates(bucket, start, tmp_path):
 
 @pytest.mark.parametrize("order", ["ab", "ba"])
 def test_blocks_of_two_disks_are_joined_on_one_and_outrank_loose_copies(bucket, start, order):
+    async def no_fetch(index):
+        pass
+
     def join_it(daemon):
         index = daemon.service.cache
-        assert daemon.call(lambda: join(index, index.get(*bodies), None))
+        assert daemon.call(lambda: join(index, index.get(*bodies), no_fetch))
 
     bodies = put_many(bucket, 1, 3 * BLOCK_BYTES)
     cache(daemon := start("ac"), bodies)

@@ -10,6 +10,7 @@ from cacheproxy._daemon.cache.recovery import DiskRecovery
 from cacheproxy._daemon.status import DiskState, DiskUsage
 from cacheproxy._daemon.store.catalogue import Catalogue
 from cacheproxy._daemon.store.folder import DiskRoom, Folder
+from cacheproxy._daemon.store.pin_files import read_pins, write_pins
 from cacheproxy._protocol.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,9 @@ class Disk:
         self._device = "an unknown device"
         self._cache = cache
         self._is_in_use = asyncio.Lock()
+        # Of the pins that it has.
+        self._pins_changed_ns = 0
+        self._is_saving_pins = asyncio.Lock()
 
     async def open(self, *, may_create: bool, disks: int) -> None:
         """A failure is left in ``error``."""
@@ -46,6 +50,8 @@ class Disk:
             self.persistence.attach(
                 Catalogue(self.folder.catalogue, self.volume.space.journal_bytes)
             )
+            self._pins_changed_ns, pins = await self._call(read_pins, self.folder.path)
+            self._cache.keeping.take_if_newer(self._pins_changed_ns, pins)
             await self.recovery.open()
             self.has_opened, self.error = True, None
 
@@ -68,10 +74,24 @@ class Disk:
                 await self._cache.drop_disk(self.volume.number)
                 self.volume.note_arrival()
             self.error, self.persistence.is_away = None, False
+            self._pins_changed_ns = 0
             self.persistence.rebuild()
             await self.persistence.flush()
             if not self.recovery.is_loading:
                 await self.recovery.reconcile()
+
+    async def save_pins(self) -> bool:
+        """Unless it has them as they are. False if that fails."""
+        async with self._is_saving_pins:
+            changed_ns, pins = self._cache.keeping.changed_ns, self._cache.keeping.pins
+            if self._pins_changed_ns != changed_ns:
+                try:
+                    await self._call(write_pins, self.folder.path, changed_ns, pins.values())
+                except OSError:
+                    self.volume.count_error()
+                    return False
+                self._pins_changed_ns = changed_ns
+        return True
 
     async def measure(self) -> None:
         try:

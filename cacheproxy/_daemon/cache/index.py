@@ -24,6 +24,7 @@ from cacheproxy._daemon.cache.table import Table
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.model import Entry, ObjectInfo, url_of
 from cacheproxy._daemon.policy.eviction import EvictionPolicy, Priority
+from cacheproxy._daemon.policy.keeping import Keeping
 from cacheproxy._daemon.policy.plan import Expected, Job
 from cacheproxy._daemon.store.files import DamagedBlockError
 from cacheproxy._daemon.store.rows import Part, Row, digest_of
@@ -76,6 +77,7 @@ class CacheIndex:
         self.volume = volume
         self.space = volume.space
         self.eviction = EvictionPolicy(self.table.block, clock(), planned=planned)
+        self.keeping = Keeping()
         self.persistence = Catalogues(
             [Persistence(self.table, self._row_at, it.number, it.note_error) for it in volume]
         )
@@ -219,6 +221,8 @@ class CacheIndex:
             block = self.table.add_part(file, start, is_extent=is_extent)
         cached.add(block)
         self.eviction.add(block, self._clock(), job, read, prefetched=prefetched)
+        if self.keeping.is_pinned(url):
+            self.review(block)
         self.persistence[block.disk].note_change(block.slot)
         for extent in () if block.is_extent else cached.extents(block.index):
             self._delete(extent, cached, is_loss=False)
@@ -303,6 +307,22 @@ class CacheIndex:
             volume.note_error(error)
         self._drop_lost(block)
 
+    def hold(self, url: str) -> None:
+        """Keep an object from eviction until ``let_go``. It is parked only if its turn comes."""
+        self.keeping.held[url] += 1
+
+    def let_go(self, url: str) -> None:
+        self.keeping.held[url] -= 1
+        if not self.keeping.held[url]:
+            del self.keeping.held[url]
+            for block in filter(self.eviction.is_parked, self.blocks_of(url)):
+                self.review(block)
+
+    def review(self, block: Block) -> bool:
+        """Park a block that is to be kept, and no other. Gives whether it is."""
+        self.eviction.park(block, reason := self.keeping.reason(block.url), self._clock())
+        return bool(reason)
+
     def make_room(
         self, charge: int, priority: Priority, files: int = 1, on: Volume | None = None
     ) -> bool:
@@ -319,7 +339,8 @@ class CacheIndex:
 
     def trim(self, most: int) -> bool:
         """Evict toward a limit that has shrunk. True if there is more to do."""
-        return all(self.space.is_over and self._evict_for(Priority()) for _ in range(most))
+        steps = (self._evict_for(Priority()) or self._evict_pinned() for _ in range(most))
+        return all(self.space.is_over and next(steps) for _ in range(most))
 
     async def shed(self, disk: int) -> None:
         """Evict from one disk that is over its own limit: the oldest of each turn's blocks."""
@@ -331,6 +352,7 @@ class CacheIndex:
             if not space.is_over:
                 return
             blocks = list(map(self.table.block, self.table.slots_on(disk, slots)))
+            blocks = [block for block in blocks if not self.keeping.reason(block.url)]
             blocks.sort(
                 key=lambda it: (self.eviction.is_due(it), -self.eviction.unused_for_s(it, now))
             )
@@ -383,6 +405,19 @@ class CacheIndex:
         victim = self.eviction.victim(priority, self.space.limit_bytes, self._clock())
         if victim is None:
             return False
+        if not self.review(victim):
+            self._evict(victim)
+        return True
+
+    def _evict_pinned(self) -> bool:
+        """The limits come before a pin."""
+        lingering_bytes = sum(volume.lingering_bytes for volume in self.volume)
+        over_bytes = self.space.used_bytes - lingering_bytes - self.space.limit_bytes
+        if over_bytes <= 0 or (victim := self.eviction.any_pinned()) is None:
+            return False
+        self._counters.evicted_pinned_blocks += 1
+        if self._counters.evicted_pinned_blocks.bit_count() == 1:
+            log.warning("the pins no longer fit the cache, so %s is evicted", shown(victim.url))
         self._evict(victim)
         return True
 

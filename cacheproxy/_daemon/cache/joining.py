@@ -14,7 +14,7 @@ from cacheproxy._daemon.store.files import DamagedBlockError
 from cacheproxy._daemon.store.volume import Volume
 from cacheproxy._daemon.tasks import ends_within
 
-# Has the object's missing blocks cached, from the given one on, as far as that can be done.
+# Has a block cached if it is missing, as far as that can be done, and starts on the next ones.
 Fetch = Callable[[int], Awaitable[None]]
 
 _TRIES_A_BLOCK = 3
@@ -49,10 +49,11 @@ async def _verified(
     cache: CacheIndex, cached: CachedObject, index: int, fetch: Fetch
 ) -> tuple[Block, bytearray] | None:
     for _ in range(_TRIES_A_BLOCK):
-        if cached.block(index) is None and cache.is_current(cached):
-            await fetch(index)
+        if not cache.is_current(cached):
+            break
+        await fetch(index)
         if (block := cached.block(index)) is None:
-            return None
+            continue
         try:
             return block, await cache.volume.read(block)
         except (OSError, DamagedBlockError) as error:

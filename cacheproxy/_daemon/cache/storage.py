@@ -11,6 +11,7 @@ from typing import Any
 from cacheproxy._daemon.cache.disk import Disk
 from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.cache.names import Names
+from cacheproxy._daemon.cache.pins import Pins
 from cacheproxy._daemon.cache.recovery import Recovery
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.origin.registry import cache_tag
@@ -49,6 +50,7 @@ class Storage:
             Disk(number, folder, self.cache, self.recovery.disks[number])
             for number, folder in enumerate(folders)
         ]
+        self.pins = Pins(self.cache, self.disks, self._tasks, clock)
         self._joined: list[Disk] = []
         # By disk, work that is no longer waited for.
         self._overdue: dict[Disk, asyncio.Task[None]] = {}
@@ -158,6 +160,8 @@ class Storage:
 
         await disk.recovery.load(on_usage)
         self._take_stock()
+        if not self.recovery.is_loading:
+            await self.pins.mark()
 
     async def _tend(self, disk: Disk) -> None:
         if disk not in self._joined:
@@ -175,6 +179,7 @@ class Storage:
             return
         await disk.measure()
         await disk.volume.retry_deletions()
+        await disk.save_pins()
         self._take_stock()
         if disk.volume.space.is_closed and disk.volume.is_admitting:
             await self.cache.shed(disk.volume.number)

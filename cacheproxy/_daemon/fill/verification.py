@@ -78,7 +78,9 @@ class Verifier:
         for index in indexes:
             if name in evidence.crcs[index]:
                 continue
-            if (body := await self._bytes_of(self._held(cached, index))) is None:
+            body = await self._bytes_of(self._held(cached, index))
+            # A join may have moved it meanwhile.
+            if (body := body or await self._bytes_of(self._held(cached, index))) is None:
                 if self._held(cached, index) is None:
                     del evidence.crcs[index]  # Its next fetch brings the verdict.
                 return False

@@ -1,7 +1,7 @@
 """The one place that decides whether a URL is a prefix or a glob. What exists as written wins."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Protocol
@@ -94,23 +94,35 @@ class Listed:
 
 
 class Cached:
-    """The same among the cache's URLs, which needs no origin. The loop gets its turns."""
+    """The same among the cache's URLs and some ``others``, which needs no origin."""
 
-    def __init__(self, urls: list[str], url: ObjectUrl) -> None:
-        self._urls = urls
-        self._bucket = url._replace(key="")
-        self._root = str(self._bucket)
+    def __init__(
+        self,
+        urls_under: Callable[[str], AsyncIterator[list[str]]],
+        url: ObjectUrl | None,
+        others: list[str],
+    ) -> None:
+        self._urls_under = urls_under
+        self._root = "" if url is None else str(url._replace(key=""))
+        self._others = others
 
-    async def matches(self, pattern: Pattern) -> AsyncGenerator[str]:
-        prefix, glob, cut = str(pattern.prefix), pattern.glob, len(self._root)
-        for count, url in enumerate(self._urls, 1):
-            if url.startswith(prefix) and (glob is None or glob.matches(url[cut:])):
-                yield url
-            if count % _URLS_A_TURN == 0:
+    async def matches(self, pattern: Pattern | None) -> AsyncGenerator[list[str]]:
+        """With no pattern, all. The loop gets its turns."""
+        glob, cut = pattern and pattern.glob, len(self._root)
+        async for urls in self._under("" if pattern is None else str(pattern.prefix)):
+            for start in range(0, len(urls), _URLS_A_TURN):
+                some = urls[start : start + _URLS_A_TURN]
+                if found := [url for url in some if glob.matches(url[cut:])] if glob else some:
+                    yield found
                 await asyncio.sleep(0)
 
     async def first(self, prefix: str) -> str | None:
-        lowest = None
-        async for url in self.matches(Pattern(self._bucket._replace(key=prefix))):
-            lowest = min(lowest or url, url)
-        return lowest and lowest.removeprefix(self._root)
+        lowest: list[str] = []
+        async for urls in self._under(self._root + prefix):
+            lowest = [min(lowest + urls)] if urls else lowest
+        return lowest[0].removeprefix(self._root) if lowest else None
+
+    async def _under(self, prefix: str) -> AsyncIterator[list[str]]:
+        yield [url for url in self._others if url.startswith(prefix)]
+        async for urls in self._urls_under(prefix):
+            yield urls

@@ -1,7 +1,8 @@
 """Which block goes next. The policy names victims, and its caller deletes them.
 
-Every cached block is in one of three states:
+Every cached block is in one of four states:
 
+- parked: it is pinned or its path is held, and it has no place in any order;
 - due: a job will read it at a known position, and it is ranked by that;
 - spent: a job has read it and names it no more, so it is needed later than all that is due;
 - unplanned: no job has to do with it, and it is in plain LRU order.
@@ -13,12 +14,13 @@ fair share, then from spent blocks, and only then from the due block that is nee
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import compress, count
 
 from cacheproxy._daemon.blocks import Block
 from cacheproxy._daemon.columns import grow, widened
 from cacheproxy._daemon.model import Entry
 from cacheproxy._daemon.policy.due import Due
+from cacheproxy._daemon.policy.keeping import FREE, PINNED
 from cacheproxy._daemon.policy.plan import Expected, Job
 from cacheproxy._daemon.policy.recency import Links, Recency, Untouched
 
@@ -70,12 +72,15 @@ class EvictionPolicy:
         self._by_number: dict[int, _Holding] = {}
         self._unplanned_bytes = 0
         self._began_at = now
+        self.pinned_blocks = self.pinned_bytes = 0
 
         # By slot. It was fetched ahead of a read that has not come yet.
         self.prefetched = array("B")
         # Since the policy began, which is exact enough in four bytes.
         self._used_at = array("f")
         self._holders = array("B")
+        # Why it is parked.
+        self._parked = array("B")
         self._ranks = array("q")
         self._links = Links()
         self._lru = Recency(self._links)
@@ -154,7 +159,7 @@ class EvictionPolicy:
 
     def make_oldest(self, block: Block) -> None:
         """For a block that was just added, but is from before the start."""
-        if not self._holders[block.slot]:
+        if not (self._holders[block.slot] or self._parked[block.slot]):
             self._used_at[block.slot] = _LONG_AGO
             self._lru.remove(block.slot)
             self._lru.add_oldest(block.slot)
@@ -165,15 +170,35 @@ class EvictionPolicy:
             job.note_loss(block, for_room=for_room)
 
     def remove(self, block: Block) -> None:
+        if self._parked[block.slot]:
+            self._set_parked(block, FREE)
+            return
         self._detach(block)
         if not self._planned:
             self._lru.remove(block.slot)
+
+    def is_parked(self, block: Block) -> bool:
+        return bool(self._parked[block.slot])
+
+    def park(self, block: Block, reason: int, now: float) -> None:
+        """Keep it from being a victim, or with ``FREE`` rank it again as one that was just used."""
+        if reason != self._parked[block.slot]:
+            self.remove(block)
+            if reason:
+                self._set_parked(block, reason)
+            else:
+                self.add(block, now)
+
+    def any_pinned(self) -> Block | None:
+        return self._block_at(self._parked.index(PINNED)) if self.pinned_blocks else None
 
     def note_read(self, block: Block, now: float, read: Expected | None, *, to_end: bool) -> None:
         slot = block.slot
         if self.prefetched[slot] and self._ranks[slot] >= 0 and self._is_lead(slot):
             self._by_number[self._holders[slot]].job.lead_bytes -= block.length + FILE_WEIGHT_BYTES
         self._used_at[slot], self.prefetched[slot] = now - self._began_at, False
+        if self._parked[slot]:
+            return
         if self._ranks[slot] < _NOT_DUE:
             self._ranks[slot] = _NOT_DUE
             self._lru.add_newest(slot)
@@ -192,6 +217,8 @@ class EvictionPolicy:
         for position, block in uses:
             is_own, rank = self._holders[block.slot] == holding.number, ranks[block.slot]
             if is_own and lowest_rank <= rank < (position + 1) << _INDEX_BITS:
+                continue
+            if self._parked[block.slot]:
                 continue
             if rank < 0 or not self._is_due_by(block.slot, job, position, now):
                 self._detach(block)
@@ -245,9 +272,17 @@ class EvictionPolicy:
             for holding in sorted(self._holdings.values(), key=lambda it: self._is_open(it.job)):
                 yield from holding.spent
                 yield from holding.due
+        yield from compress(count(), self._parked)
+
+    def _set_parked(self, block: Block, reason: int) -> None:
+        change = (reason == PINNED) - (self._parked[block.slot] == PINNED)
+        self.pinned_blocks += change
+        self.pinned_bytes += change * block.length
+        self._parked[block.slot] = reason
 
     def _grow(self, length: int) -> None:
         grow(self._used_at, length)
+        grow(self._parked, length)
         links = self._links
         for column in (self.prefetched, self._holders, self._ranks, links.older, links.newer):
             grow(column, length)

@@ -47,8 +47,8 @@ class BlockFiles:
     ) -> None:
         self.disk = disk
         self._make_root = make_root
-        self._root = f"{root}/"
-        self._folder_mode = folder_mode
+        self.root = f"{root}/"
+        self.folder_mode = folder_mode
         self._file_mode = file_mode
         self._scratch = Scratch()
 
@@ -59,7 +59,7 @@ class BlockFiles:
 
     def append(self, file_id: int, offset: int, body: bytes | bytearray) -> None:
         """At offset 0 the file is made. Only one that is being joined gets more."""
-        path = self._path(file_id)
+        path = self.path(file_id)
         try:
             fd = os.open(path, _APPEND_FLAGS if offset else _CREATE_FLAGS, self._file_mode)
         except FileNotFoundError:
@@ -67,7 +67,7 @@ class BlockFiles:
                 raise
             self._make_root()
             with suppress(FileExistsError):
-                os.mkdir(os.path.dirname(path), self._folder_mode)
+                os.mkdir(os.path.dirname(path), self.folder_mode)
             fd = os.open(path, _CREATE_FLAGS, self._file_mode)
         try:
             try:
@@ -87,10 +87,10 @@ class BlockFiles:
 
     def delete(self, file_id: int) -> None:
         with suppress(FileNotFoundError):
-            os.unlink(self._path(file_id))
+            os.unlink(self.path(file_id))
 
     def open(self, file_id: int, *, wait: bool) -> int:
-        path = self._path(file_id)
+        path = self.path(file_id)
         if not wait:
             return open_nowait(path)
         try:
@@ -183,7 +183,7 @@ class BlockFiles:
         gone = set()
         for file_id in file_ids:
             try:
-                os.stat(self._path(file_id))
+                os.stat(self.path(file_id))
             except FileNotFoundError:
                 gone.add(file_id)
         return gone
@@ -193,7 +193,7 @@ class BlockFiles:
 
         Only a file with a name of ours counts. Any other is a stranger's.
         """
-        folder, names = f"{self._root}{subfolder:02x}/", set()
+        folder, names = f"{self.root}{subfolder:02x}/", set()
         with suppress(FileNotFoundError):
             names = set(os.listdir(folder))
         expected = set(map("%016x.blk".__mod__, file_ids))
@@ -207,13 +207,13 @@ class BlockFiles:
     def subfolders(self) -> list[int]:
         """Those that may hold files of ours."""
         try:
-            names = set(os.listdir(self._root))
+            names = set(os.listdir(self.root))
         except OSError:
             return list(range(SUBFOLDERS))
         return [number for number in range(SUBFOLDERS) if f"{number:02x}" in names]
 
     def _read(self, file_id: int, buffer: bytearray | memoryview, offset: int, wait: bool) -> None:
-        fd = self.open(file_id, wait=True) if wait else open_nowait(self._path(file_id))
+        fd = self.open(file_id, wait=True) if wait else open_nowait(self.path(file_id))
         try:
             if not wait:
                 read_nowait(fd, buffer, offset)
@@ -222,8 +222,8 @@ class BlockFiles:
         finally:
             os.close(fd)
 
-    def _path(self, file_id: int) -> str:
-        return self._root + relative_path(file_id)
+    def path(self, file_id: int) -> str:
+        return self.root + relative_path(file_id)
 
 
 def _is_plain_file(path: str) -> bool:

@@ -142,6 +142,12 @@ class Volume:
         self.is_present = self.is_admitting = False
         self.count_error()
 
+    @property
+    def lingering_bytes(self) -> int:
+        """Of files that are deleted and still in use."""
+        files = [file for some in self._deleted_while_open.values() for file in some]
+        return sum(self.space.charge(file.url, file.length) for file in files)
+
     def new_id(self) -> int:
         return self._ids.new(self.space.subfolders)
 

@@ -130,7 +130,8 @@ def test_what_changes_meanwhile_stays_changed_after_a_kill(
         assert daemon.request("PUT", "/s3/data/medium", b"new").status == 200
     else:
         bucket.put("medium", b"new")
-        assert daemon.call(daemon.service.evict, parse_url("s3://data/med")) == (1, 300_000)
+        evicted = daemon.call(daemon.service.contents.evict, parse_url("s3://data/med"))
+        assert (evicted.objects, evicted.bytes) == (1, 300_000)
     killed = shutil.copytree(daemon.cache_dir, tmp_path / "killed")
     paused.set()
     for each in daemon, start_daemon(*FLAGS, cache_dir=killed):

@@ -9,6 +9,7 @@ import pytest
 from cacheproxy._daemon.cache import persistence
 from cacheproxy._daemon.cache.persistence import Persistence
 from cacheproxy._daemon.cache.recovery import DiskRecovery
+from cacheproxy._daemon.status import Evicted
 from cacheproxy._daemon.store.catalogue import Catalogue
 from cacheproxy._daemon.store.files import BlockFiles
 from cacheproxy._demo.bucket import Synthetic
@@ -120,7 +121,7 @@ def test_evict_finds_its_rows_while_the_index_loads(bucket, daemon, paused, patt
         bucket.put(key, b"body")
     results(daemon, keys)
     may_load = paused()
-    assert daemon.call(daemon.service.evict, parse_url(pattern)) == (3, 12)
+    assert daemon.call(daemon.service.contents.evict, parse_url(pattern)) == Evicted(3, 12)
     assert daemon.status()["cache"]["loading"]
     daemon.call(may_load.set)
     loaded(daemon)

@@ -68,6 +68,12 @@ def _native(store: str) -> list[Route]:
         Route("http", "GET", f"/v1/checksums?url={source}"),
         Route("http", "POST", "/v1/manifests", f'{{"urls": ["{source}"]}}'),
         Route("http", "POST", "/v1/manifests/m/urls", f'{{"urls": ["{source}"]}}'),
+        Route("http", "POST", "/v1/paths/p", f'{{"url": "{source}"}}'),
+        Route("http", "POST", "/v1/cached", f'{{"urls": ["{source}"]}}'),
+        Route("http", "POST", "/v1/pins", f'{{"urls": ["{source}"], "name": "p"}}'),
+        Route(
+            "http", "POST", "/v1/pins", f'{{"patterns": ["{store}://data/FOLDER"], "name": "p"}}'
+        ),
         Route("http", "GET", f"/v1/expected?url={source}"),
         Route("http", "GET", f"/v1/writable?url={target}"),
         Route("http", "POST", "/v1/uploads", f'{{"url": "{target}"}}'),
@@ -89,6 +95,10 @@ ROUTES = [
     # No job has this name. For one that does, the answer would not end.
     Route("http", "POST", "/v1/jobs/UPLOAD"),
     Route("http", "DELETE", "/v1/jobs/j"),
+    # No holder has this name. For one that does, the answer would not end.
+    Route("http", "POST", "/v1/paths/UPLOAD/hold"),
+    *(Route("http", "GET", f"/v1/{name}") for name in ("cached", "usage", "pins")),
+    Route("http", "DELETE", "/v1/pins?name=p"),
     Route("http", "POST", "/v1/evict", '{"prefix": "s3://data/"}'),
     *_get_and_head("s3", "/data/SOURCE", "/data/SOURCE?versionId=VERSION"),
     Route("s3", "GET", "/data?prefix=FOLDER"),

@@ -8,6 +8,7 @@ import diskcache
 import pytest
 from msgspec import msgpack
 
+from cacheproxy import Client
 from cacheproxy._daemon.cache.joining import join
 from cacheproxy._demo.bucket import Synthetic
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
@@ -88,6 +89,17 @@ def test_a_joined_object_is_one_file_and_one_row_in_format_2(bucket, daemon):
     # For each block, its CRC-32 and the origin's CRCs.
     crcs = [zlib.crc32(body[:BLOCK_BYTES]), zlib.crc32(body[BLOCK_BYTES:])]
     assert [crc for crc, _ in row[9][3]] == crcs
+
+
+def test_pins_are_written_in_format_2(bucket, daemon):
+    bucket.put("a/k.txt", BODY)
+    pin = Client(daemon.url).pin([URL], "train")
+    content = (daemon.cache_dir / "pins-v2").read_bytes()
+    assert content[:4] == struct.pack(">I", zlib.crc32(content[4:]))
+    changed_ns, [(*fields, fingerprints, charges)] = msgpack.decode(content[4:])
+    assert (changed_ns > 10**18, fields) == (True, ["train", pin.pinned_at, len(BODY)])
+    assert fingerprints == hashlib.blake2b(URL.encode(), digest_size=8).digest()[::-1]
+    assert struct.unpack("<Q", charges) == (daemon.status()["cache"]["used_bytes"],)
 
 
 def test_a_later_format_is_refused_and_left_alone(start_daemon, tmp_path):

@@ -3,10 +3,13 @@
 import os
 
 import cv2
+import h5py
 import numpy
 import pytest
 import torch
 from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch.utils import data
 
 from cacheproxy import Client, Path
@@ -64,11 +67,64 @@ def test_our_datasets_take_paths_as_urls(root, bucket):
     assert bucket.count("get") == 0
 
 
-def test_torch_maps_a_checkpoint_that_is_then_replaced(start_daemon):
-    client = Client(start_daemon("--allow-write=s3://data/").url)
-    path, loaded = Path("s3://data/model.pt", client=client), []
-    for value in (1, 2):
-        with path.open("wb") as file:
-            torch.save(torch.full([1000], value), file)
-        loaded.append(torch.load(path, mmap=True))
-    assert [int(it.sum()) for it in loaded] == [1000, 2000]
+def save_h5(array, path):
+    with h5py.File(path, "w") as file:
+        file["x"] = array
+
+
+def video(array, path):
+    writer = cv2.VideoWriter(path, cv2.VideoWriter.fourcc(*"FFV1"), 1, array.shape[::-1], False)
+    for frame in (255 - array, array):
+        writer.write(frame)
+    writer.release()
+
+
+def second_frame(path):
+    capture = cv2.VideoCapture(path)
+    return lambda: [capture.read()[1] for _ in range(2)][1][:, :, 0]
+
+
+def lazily(opened, read):
+    return lambda: read(opened)
+
+
+# By suffix: how an array is saved, and how the file is opened to be read later.
+FORMATS = {
+    "bin": (numpy.ndarray.tofile, lambda path: numpy.memmap(path, mode="r").copy),
+    "pt": (
+        lambda array, path: torch.save(torch.from_numpy(array), path),
+        lambda path: torch.load(path, mmap=True).numpy,
+    ),
+    "safetensors": (
+        lambda array, path: save_file({"x": torch.from_numpy(array)}, path),
+        lambda path: lazily(safe_open(path, "pt"), lambda it: it.get_tensor("x").numpy()),
+    ),
+    "h5": (save_h5, lambda path: lazily(h5py.File(path), lambda it: it["x"][:])),
+    "tiff": (
+        lambda array, path: Image.fromarray(array).save(path),
+        lambda path: lazily(Image.open(path), numpy.array),
+    ),
+    "bmp": (lambda array, path: cv2.imwrite(path, array), lambda path: cv2.imread(path, 0).copy),
+    "avi": (video, second_frame),
+}
+
+
+@pytest.mark.parametrize("side", [64, 2200], ids=["small", "large"])
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_libraries_read_the_cached_file_while_it_is_replaced_and_evicted(
+    bucket, client, daemon, tmp_path, suffix, side
+):
+    (save, open_file), url = FORMATS[suffix], f"s3://data/k.{suffix}"
+    arrays = numpy.random.default_rng(0).integers(0, 256, (2, side, side), "u1")
+    readers = []
+    for array in arrays:
+        save(array.copy(), str(local := tmp_path / f"k.{suffix}"))
+        bucket.put(local.name, local.read_bytes())
+        with client.local_path(url, shared=True, fresh=True) as path:
+            assert any(it.samefile(path) for it in daemon.cache_dir.glob("blocks-v2/??/*"))
+            readers.append(open_file(path))
+    readers.append(open_file(os.fspath(Path(url))))
+    assert client.evict(url).objects == 1
+    for array, read in zip([*arrays, arrays[1]], readers, strict=True):
+        assert numpy.array_equal(read().reshape(side, side), array)
+    assert daemon.metrics().total("cacheproxy_damaged_blocks_total") == 0

@@ -12,9 +12,8 @@ from cacheproxy._daemon.server import statuses
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.headers import content_lines, header_lines
 from cacheproxy._daemon.server.listener import connection_of
-from cacheproxy._daemon.server.native import locate, manifests, status, writes
+from cacheproxy._daemon.server.native import contents, locate, manifests, paths, status, writes
 from cacheproxy._daemon.server.native.batch import Batches
-from cacheproxy._daemon.server.native.documents import Fields
 from cacheproxy._daemon.server.native.listing import answer_listing
 from cacheproxy._daemon.server.native.page import page
 from cacheproxy._daemon.server.native.requests import (
@@ -25,7 +24,7 @@ from cacheproxy._daemon.server.native.requests import (
 )
 from cacheproxy._daemon.server.objects import Objects
 from cacheproxy._protocol.errors import CacheProxyError, error_to_json
-from cacheproxy._protocol.urls import STORES, parse_prefix, parse_url, percent_decode, shown
+from cacheproxy._protocol.urls import STORES, parse_url, percent_decode, shown
 
 # A handler gets the request and the decoded parts of its path. What it returns is sent as JSON,
 # unless it is a response.
@@ -36,12 +35,6 @@ _OBJECT_PATHS = tuple(f"/{store}/" for store in STORES)
 _WRITE_METHODS = ("PUT", "DELETE")
 _OBJECT_METHODS = ("GET", "HEAD", *_WRITE_METHODS)
 _USER_METADATA = ("x-amz-meta-", "x-goog-meta-")
-
-
-class _Eviction(Fields):
-    example = '{"prefix": "s3://bucket/folder/"}'
-    prefix: str
-    glob: bool = True
 
 
 class NativeFront:
@@ -65,7 +58,12 @@ class NativeFront:
             "/v1/manifests/<id>/urls": {"POST": manifests.extend},
             "/v1/jobs/<name>": {"POST": manifests.hold_job, "DELETE": manifests.close_job},
             "/v1/expected": {"GET": manifests.expected},
-            "/v1/evict": {"POST": _evict},
+            "/v1/paths/<id>": {"POST": paths.lend},
+            "/v1/paths/<id>/hold": {"POST": paths.hold},
+            "/v1/evict": {"POST": contents.evict},
+            "/v1/cached": {"GET": contents.cached, "POST": contents.check},
+            "/v1/usage": {"GET": contents.usage},
+            "/v1/pins": {"GET": contents.pins, "POST": contents.pin, "DELETE": contents.unpin},
             "/v1/checksums": {"GET": writes.checksums},
             "/v1/writable": {"GET": writes.check},
             "/v1/uploads": {"POST": writes.start_upload},
@@ -151,19 +149,12 @@ class MonitorFront(NativeFront):
     """For ``--metrics-listen``: what a scraper and a probe need, and no key or object."""
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        paths = sorted({*self.probes, "/metrics"})
-        if request.raw_path.partition("?")[0] not in paths:
+        served = sorted({*self.probes, "/metrics"})
+        if request.raw_path.partition("?")[0] not in served:
             raise statuses.NoSuchRouteError(
-                f"this port serves only {', '.join(paths)}: the rest is on --listen"
+                f"this port serves only {', '.join(served)}: the rest is on --listen"
             )
         return await super().answer(request)
-
-
-async def _evict(request: NativeRequest) -> dict[str, int]:
-    fields = await request.fields(_Eviction)
-    url = parse_prefix(fields.prefix)
-    objects, size = await request.service.evict(url, may_glob=fields.glob)
-    return {"objects": objects, "bytes": size}
 
 
 def _url_at(path: str) -> str:

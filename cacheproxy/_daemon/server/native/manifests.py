@@ -48,14 +48,14 @@ class _Change(Fields):
 
 async def post(request: NativeRequest) -> web.Response:
     with request.body(MAX_MANIFEST_REQUEST_BYTES, _CURE) as body:
-        fields, runs = await _read_checked(body, Post)
+        fields, runs = await read_checked(body, Post)
         job = checked_job(fields.job)
         if fields.id is not None and not _ID.fullmatch(fields.id):
             raise InvalidRequestError(
                 f"{shown(fields.id)} is not a manifest id: use 1 to 64 letters, digits, '-' and '_'"
             )
         posting = request.service.jobs.post(
-            _entries(runs), job=job, manifest_id=fields.id, warm=fields.warm
+            entries_in(runs), job=job, manifest_id=fields.id, warm=fields.warm
         )
         # Cut short, the manifest would pass for the whole one when the client tries again.
         status = await run_to_completion(posting)
@@ -65,9 +65,9 @@ async def post(request: NativeRequest) -> web.Response:
 async def extend(request: NativeRequest, manifest_id: str) -> ManifestStatus:
     request.service.jobs.status(manifest_id)  # Refuse an unknown one before its body is sent.
     with request.body(MAX_MANIFEST_REQUEST_BYTES, _CURE) as body:
-        fields, runs = await _read_checked(body, _Extension)
+        fields, runs = await read_checked(body, _Extension)
         return await run_to_completion(
-            request.service.jobs.extend(manifest_id, _entries(runs), at=fields.at)
+            request.service.jobs.extend(manifest_id, entries_in(runs), at=fields.at)
         )
 
 
@@ -96,15 +96,8 @@ async def cancel(request: NativeRequest, manifest_id: str) -> ManifestStatus:
 
 
 async def hold_job(request: NativeRequest, name: str) -> web.StreamResponse:
-    connections = request.context.connections
-    displaced = connections.displaced
-
-    def has_left() -> bool:
-        # The longest idle connection is displaced first, so any that was may be this one.
-        return connections.displaced == displaced
-
     with (
-        request.service.jobs.holding(name, has_left) as ended,
+        request.service.jobs.holding(name, request.departure()) as ended,
         request.stream() as reply,
     ):
         await reply.flush()
@@ -123,7 +116,7 @@ async def close_job(request: NativeRequest, name: str) -> web.Response:
     return web.Response(status=204)
 
 
-async def _read_checked(body: Body, fields: type[T]) -> tuple[T, deque[bytes]]:
+async def read_checked(body: Body, fields: type[T]) -> tuple[T, deque[bytes]]:
     document = Document(fields)
     runs: deque[bytes] = deque()
     async for data in body:
@@ -133,7 +126,7 @@ async def _read_checked(body: Body, fields: type[T]) -> tuple[T, deque[bytes]]:
     return document.finish(), runs
 
 
-async def _entries(runs: deque[bytes]) -> AsyncIterator[list[Entry]]:
+async def entries_in(runs: deque[bytes]) -> AsyncIterator[list[Entry]]:
     while runs:
         items = documents.decode_entries(runs.popleft())
         if items:

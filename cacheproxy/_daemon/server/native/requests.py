@@ -1,6 +1,8 @@
 """A request to the native API: its query, its job, a short JSON body, and its answer."""
 
-from collections.abc import Callable, Mapping
+import asyncio
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -10,11 +12,13 @@ from cacheproxy._daemon.server.headers import INERT_LINES
 from cacheproxy._daemon.server.native.documents import MAX_PART_BYTES, T, Utf8
 from cacheproxy._daemon.server.reply import Reply
 from cacheproxy._daemon.server.requests import Request, choice, parse_query
-from cacheproxy._protocol.errors import InvalidRequestError
+from cacheproxy._protocol.errors import CacheProxyError, InvalidRequestError, error_to_json
 from cacheproxy._protocol.limits import MAX_JOB_NAME_CHARS
 from cacheproxy._protocol.urls import shown
 
 INSTANCE = "X-Cacheproxy-Instance"
+
+_HEARTBEAT_S = 2.0
 
 
 class Query(dict[str, str]):
@@ -47,6 +51,37 @@ class NativeRequest(Request):
         """An answer of unknown length."""
         lines = reply_lines(self.context) + lines
         return Reply(self.http, 200, lines, None, on_long_pause=on_long_pause)
+
+    async def patiently(self, work: Coroutine[Any, Any, object]) -> web.StreamResponse:
+        """Answer with JSON that may take longer than a client waits in silence.
+
+        A slow answer begins with line ends, and then has any error in its body.
+        """
+        task = asyncio.create_task(work)
+        try:
+            if (await asyncio.wait([task], timeout=_HEARTBEAT_S))[0]:
+                return json_response(task.result())
+            with self.stream("Content-Type: application/json\r\n") as reply:
+                while not task.done():
+                    reply.add(b"\n")
+                    await reply.flush()
+                    await asyncio.wait([task], timeout=_HEARTBEAT_S)
+                try:
+                    result = task.result()
+                except CacheProxyError as error:
+                    result = {"error": error_to_json(error)}
+                reply.add(msgspec.json.encode(result))
+                return await reply.finish()
+        finally:
+            if task.cancel():
+                await asyncio.wait([task])
+
+    def departure(self) -> Callable[[], bool]:
+        """Tells later whether it was the client that closed this connection."""
+        connections = self.context.connections
+        displaced = connections.displaced
+        # The longest idle connection is displaced first, so any that was may be this one.
+        return lambda: connections.displaced == displaced
 
 
 def checked_job(name: str | None) -> str | None:

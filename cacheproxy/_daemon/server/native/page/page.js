@@ -154,8 +154,9 @@ function showCache(cache) {
   put("fill", `${size(cache.used_bytes)} of ${size(cache.capacity_bytes)}`);
   byId("fill-bar").replaceChildren(bar({ [cache.disk_healthy ? "prefetched" : "bad"]: share }));
   const objects = `${count(cache.objects)} objects${cache.loading ? ", and still loading," : ""}`;
+  const pins = cache.pins ? `; ${size(cache.pinned_bytes)} kept by ${count(cache.pins)} ${cache.pins > 1 ? "pins" : "pin"}` : "";
   const isOne = cache.disks.length === 1;
-  put("fill-note", `${objects} ${isOne ? `in ${cache.directory} on ${cache.device}` : `on ${cache.disks.length} disks`}`);
+  put("fill-note", `${objects} ${isOne ? `in ${cache.directory} on ${cache.device}` : `on ${cache.disks.length} disks`}${pins}`);
   byId("disks").parentElement.hidden = isOne;
   fillTable("disks", (isOne ? [] : cache.disks).map((disk) => [
     Object.assign(element("td", "", disk.directory), { title: disk.device }),
