@@ -16,7 +16,7 @@ import anycrc
 from cacheproxy._daemon.blocks import StoredFile
 from cacheproxy._daemon.store.nowait import READ_FLAGS, open_nowait, read_nowait
 from cacheproxy._daemon.store.scratch import Scratch
-from cacheproxy._protocol.blockfile import relative_path, seal_ns
+from cacheproxy._protocol.blockfile import BLOCK_BYTES, relative_path, seal_ns
 from cacheproxy._protocol.page_cache import is_resident
 
 SUBFOLDERS = 256
@@ -102,7 +102,7 @@ class BlockFiles:
     def read_whole(self, file: StoredFile, *, wait: bool) -> bytearray:
         """The block, checked against its checksum."""
         body = bytearray(file.length)
-        self._read(file.file_id, body, file.offset, wait)
+        self._read(file, body, file.offset, wait)
         if _crc32(body) != file.crc32:
             raise DamagedBlockError
         return body
@@ -110,7 +110,7 @@ class BlockFiles:
     def read_small(self, file: StoredFile) -> memoryview:
         """The same if it is in memory, for the event loop's thread alone."""
         body = self._scratch.lend(file.length)
-        self._read(file.file_id, body, file.offset, wait=False)
+        self._read(file, body, file.offset, wait=False)
         if _crc32(body) != file.crc32:
             raise DamagedBlockError
         return body
@@ -172,7 +172,7 @@ class BlockFiles:
         first, stop = offset // CHUNK_BYTES, -(-(offset + count) // CHUNK_BYTES)
         start = first * CHUNK_BYTES
         chunks = bytearray(min(stop * CHUNK_BYTES, file.length) - start)
-        self._read(file.file_id, chunks, file.offset + start, wait)
+        self._read(file, chunks, file.offset + start, wait)
         if _crc32(chunks, running_crcs[first]) != running_crcs[stop]:
             raise DamagedBlockError
         del chunks[offset - start + count :], chunks[: offset - start]
@@ -212,9 +212,16 @@ class BlockFiles:
             return list(range(SUBFOLDERS))
         return [number for number in range(SUBFOLDERS) if f"{number:02x}" in names]
 
-    def _read(self, file_id: int, buffer: bytearray | memoryview, offset: int, wait: bool) -> None:
+    def _read(
+        self, file: StoredFile, buffer: bytearray | memoryview, offset: int, wait: bool
+    ) -> None:
+        file_id = file.file_id
         fd = self.open(file_id, wait=True) if wait else open_nowait(self.path(file_id))
         try:
+            if file.length == BLOCK_BYTES and os.fstat(fd).st_size > BLOCK_BYTES:
+                # The next block may count as verified, so the kernel must not read ahead into it.
+                with suppress(AttributeError):
+                    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
             if not wait:
                 read_nowait(fd, buffer, offset)
             elif os.preadv(fd, [buffer], offset) < len(buffer):

@@ -9,6 +9,8 @@ from cacheproxy import Client
 from cacheproxy._daemon.cache.joining import join
 from cacheproxy._daemon.store.files import BlockFiles
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
+from cacheproxy._protocol.page_cache import is_resident
+from tests.faults.disks import drop_all_pages
 from tests.faults.readers import cache, loaded, noise, put_many, read, span
 
 URL, BODY = "s3://data/big.npy", noise(3 * BLOCK_BYTES + 1000)
@@ -114,3 +116,23 @@ def test_a_crash_half_way_costs_no_more_than_the_blocks_that_were_moved(
     assert sum(path.stat().st_size for path in files_in(image)) == kept_bytes
     assert read(after, URL) == BODY
     assert after.status()["origins"].get("s3", {}).get("fetched_bytes", 0) == len(BODY) - kept_bytes
+
+
+def test_the_blocks_of_a_joined_file_are_read_in_place_and_from_the_disk(bucket, daemon):
+    assert joined(daemon)
+    entries = [(URL, start, start + 2 * BLOCK_BYTES) for start in range(0, 8 * 10**6, 10**6)]
+    with Client(daemon.url) as client:
+        for _ in range(2):
+            is_right = client._direct.read(entries, None) == [BODY[a:b] for _, a, b in entries]
+            assert is_right
+            drop_all_pages(daemon)
+
+
+def test_reading_one_block_of_a_joined_file_brings_in_nothing_of_the_next(daemon):
+    """That may still count as verified, and its pages would be trusted unchecked."""
+    assert joined(daemon)
+    drop_all_pages(daemon)
+    end = BLOCK_BYTES
+    assert read(daemon, URL, span(end - 200_000, end)) == BODY[end - 200_000 : end]
+    with files_in(daemon.cache_dir)[0].open("rb") as file:
+        assert not is_resident(file.fileno(), end, 1)
