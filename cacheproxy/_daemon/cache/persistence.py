@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _GATHER_S = 0.2
 # A page costs far more than a row, so a flow that touches every shard is gathered for longer.
-_GATHER_A_SHARD_S = 0.004
+_GATHER_A_SHARD_S = 0.012
 _REST_AFTER_ERROR_S = 2.0
 _CLOSE_PATIENCE_S = 5.0
 _STALLED_AFTER_S = 3.0
@@ -133,8 +133,13 @@ class Persistence:
     async def run(self) -> None:
         while True:
             await self._has_changes.wait()
-            await asyncio.sleep(_GATHER_S)
-            await asyncio.sleep(_GATHER_A_SHARD_S * len(self._unsaved))
+            gathered_s = 0.0
+            while self._has_changes.is_set() and gathered_s <= _GATHER_A_SHARD_S * len(
+                self._unsaved
+            ):
+                self._has_changes.clear()
+                await asyncio.sleep(_GATHER_S)
+                gathered_s += _GATHER_S
             self._has_changes.clear()
             if not await self.save():
                 self._has_changes.set()
