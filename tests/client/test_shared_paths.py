@@ -173,6 +173,30 @@ def test_decay_on_the_disk_is_found_before_a_path_is_given(daemon, client, put, 
         assert (content(path), os.stat(path).st_nlink) == (body, 2)
 
 
+def test_an_object_that_is_replaced_while_it_is_gathered_gives_the_new_version(
+    daemon, client, put
+):
+    url, _ = put("k", LARGE)
+    client.read(url, 0, 10)
+    daemon.settle()
+    _, new = put("k", LARGE)
+    with client.local_path(url, shared=True) as path:
+        assert (content(path), files(daemon)[0].samefile(path)) == (new, True)
+
+
+@pytest.mark.parametrize(("others", "is_shared"), [(0, True), (8, False)])
+def test_a_pinned_object_is_joined_only_with_room_to_spare(
+    bucket, daemon, client, put, others, is_shared
+):
+    url, body = put("d/large", LARGE)
+    put_many(bucket, others, 2**20)
+    client.pin("s3://data/d/")
+    with client.local_path(url, shared=True) as path:
+        assert (content(path), os.stat(path).st_nlink == 2) == (body, is_shared)
+    scan(daemon, bucket)
+    assert client.pins()[0].complete
+
+
 def test_a_killed_holder_lets_go(daemon, put):
     script = """if True:
         import cacheproxy, os, sys

@@ -26,6 +26,7 @@ from cacheproxy._daemon.store.links import make_link
 from cacheproxy._daemon.store.volume import Volume
 from cacheproxy._daemon.tasks import Tasks, shareable
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
+from cacheproxy._protocol.errors import ObjectChangedError
 from cacheproxy._protocol.limits import PATH_AHEAD_S
 from cacheproxy._protocol.sizes import show_size
 
@@ -80,6 +81,8 @@ class Paths(Sources):
             try:
                 found = await self._whole(text, asked, is_first=not attempt)
                 lent = found and await self._link(*found, self._blocks_ahead(coming, asked.job))
+            except ObjectChangedError:
+                continue
             finally:
                 self.cache.let_go(text)
             if lent:
@@ -134,21 +137,29 @@ class Paths(Sources):
     def _check_room(self, url: str, size: int, first: Block | None, asked: Asked) -> None:
         if first and not self.cache.volume[first.disk].is_healthy:
             raise NotSharedError("its disk is failing")
-        if first and (first.file_id in self.loans.by_file or self.cache.keeping.is_pinned(url)):
+        if first and first.file_id in self.loans.by_file:
             return
-        if asked.token is None and size <= BLOCK_BYTES and self._room_bytes(_BARE_SHARE) < 0:
+        is_pinned = first is not None and self.cache.keeping.is_pinned(url)
+        if size > BLOCK_BYTES:
+            if not (first and first.is_joined):
+                self._check_room_to_join(size, is_pinned)
+        elif asked.token is None and not is_pinned and self._room_bytes(_BARE_SHARE) < 0:
             raise NotSharedError("half of the cache is held as paths")
-        if size <= BLOCK_BYTES and first:
-            return
-        # A join needs room for one block twice.
-        needed_bytes = size + (BLOCK_BYTES if size > BLOCK_BYTES else 0)
-        is_joined = first is not None and first.is_joined
-        disk_bytes = max(volume.space.limit_bytes for volume in self.cache.volume)
-        room_bytes = min(disk_bytes, int(self._room_bytes(1)))
-        if not is_joined and needed_bytes > room_bytes:
+
+    def _check_room_to_join(self, size: int, is_pinned: bool) -> None:
+        """Beforehand, since a join that fails half way loses the blocks that it has moved."""
+        volumes, share = self.cache.volume, 1.0
+        if volumes.choose(size) is None:
+            # What is kept lies on all the disks alike, and the file must lie on one.
+            limits = [volume.space.limit_bytes for volume in volumes]
+            share = max(limits) / (sum(limits) or 1)
+        room_bytes = max(0, int(share * self._room_bytes(1)))
+        # One block is there twice at a time. A pinned object's own room is counted already.
+        needed_bytes = BLOCK_BYTES + size - int(share * size if is_pinned else 0)
+        if needed_bytes > room_bytes:
             raise NotSharedError(
-                f"it needs {show_size(needed_bytes)}, and pins and other paths leave "
-                f"{show_size(max(0, room_bytes))} on one disk"
+                f"it needs {show_size(needed_bytes)} on one disk, where pins and other paths "
+                f"leave {show_size(room_bytes)}"
             )
 
     async def _whole(
