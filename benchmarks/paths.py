@@ -30,7 +30,9 @@ from benchmarks.harness import (
 )
 from benchmarks.harness.rig import child_settings
 from benchmarks.prefilled import CACHE_BYTES, Prefilled
+from cacheproxy._client import holds, shared
 from cacheproxy._demo.images import write_jpegs
+from cacheproxy._demo.processes import DaemonProcess
 from cacheproxy.torch import NoManifestWarning, prefetched
 
 PROCESSES = 8
@@ -77,7 +79,7 @@ def small_files(count: int, rounds: int) -> Iterator[Figure]:
                 for it in (wrap(Photos(root, load)), Photos(local, load))
             )
             with warnings.catch_warnings(action="ignore", category=NoManifestWarning):
-                ours_s, local_s = _in_turns(ours, theirs, rounds)
+                ours_s, local_s = _in_turns(ours, theirs, rounds, partial(_let_go, daemon))
             label = f"warm epoch, {name}"
             yield Figure(f"{label}: a local sample", median(local_s) / count * 1e6, "µs")
             yield Figure(
@@ -142,8 +144,21 @@ def _epoch(loader: data.DataLoader, seed: int) -> list[int]:
     return torch.cat(list(loader)).tolist()
 
 
+def _let_go(daemon: DaemonProcess) -> None:
+    """An epoch here is so short that it would find the last one's links, as no real one does."""
+    for holder in shared._holders.values():
+        holds.release(f"{holder.route}/hold")
+    shared._holders.clear()
+    while daemon.status()["cache"]["held_paths"]:
+        time.sleep(0.01)
+    time.sleep(0.1)
+
+
 def _in_turns(
-    ours: Callable[[int], object], local: Callable[[int], object], rounds: int
+    ours: Callable[[int], object],
+    local: Callable[[int], object],
+    rounds: int,
+    between: Callable[[], None] = lambda: None,
 ) -> tuple[list[float], list[float]]:
     """The times of each. A first round warms both, and is left out."""
     elapsed_s: dict[object, list[float]] = {ours: [], local: []}
@@ -153,6 +168,7 @@ def _in_turns(
             started = time.perf_counter()
             results.append(way(turn))
             elapsed_s[way].append(time.perf_counter() - started)
+            between()
         if results[0] != results[1]:
             raise WrongBytesError("the paths and the local files gave different results")
     return elapsed_s[ours][1:], elapsed_s[local][1:]
@@ -177,10 +193,10 @@ def _written_bytes(pid: int) -> int:
 
 def main() -> int:
     parser = argument_parser(__doc__)
-    parser.add_argument("--objects", type=int, default=1500, help="JPEGs in the dataset")
+    parser.add_argument("--objects", type=int, default=1000, help="JPEGs in the dataset")
     parser.add_argument("--megabytes", type=int, default=2000, help="of the large object")
-    parser.add_argument("--cached", type=int, default=500_000, help="objects, for the commands")
-    parser.add_argument("--rounds", type=int, default=5, help="of each comparison")
+    parser.add_argument("--cached", type=int, default=200_000, help="objects, for the commands")
+    parser.add_argument("--rounds", type=int, default=3, help="of each comparison")
     parts = {
         "large": lambda: large_file(args.megabytes * 10**6, args.rounds),
         "small": lambda: small_files(args.objects, args.rounds),

@@ -145,6 +145,12 @@ def _read_batch(_: Any, entries: Sequence[Entry], **options: Any) -> Generator[b
 def _empty_file(_: Any, url: str) -> str:
     # A library may ask several times for the path that it reads once.
     _Sample.current.note([] if url in _Sample.current.entries else [url])
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("cacheproxy."):
+        frame = frame.f_back
+    if frame and frame.f_globals.get("__name__") == "PIL.Image":
+        # It would raise the same kind, after importing and trying each of its formats.
+        raise OSError("the file is empty in a dry run")
     return os.devnull
 
 
