@@ -173,9 +173,7 @@ def test_decay_on_the_disk_is_found_before_a_path_is_given(daemon, client, put, 
         assert (content(path), os.stat(path).st_nlink) == (body, 2)
 
 
-def test_an_object_that_is_replaced_while_it_is_gathered_gives_the_new_version(
-    daemon, client, put
-):
+def test_an_object_that_is_replaced_while_it_is_gathered_gives_the_new_version(daemon, client, put):
     url, _ = put("k", LARGE)
     client.read(url, 0, 10)
     daemon.settle()

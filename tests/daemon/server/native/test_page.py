@@ -5,6 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from cacheproxy import Client
 from cacheproxy._demo.bucket import Behaviour
 from tests.support.browsers import REBOUND
 from tests.support.daemons import HOST, eventually
@@ -38,6 +39,14 @@ def other_site():
         pool.submit(server.serve_forever, 0.01)
         yield f"http://{HOST}:{server.server_port}/"
         server.shutdown()
+
+
+def test_it_shows_what_is_pinned(bucket, daemon, browser):
+    bucket.put("k", bytes(2000))
+    Client(daemon.url).pin(bucket.url("k"))
+    browser.get(daemon.url)
+    headline(browser)
+    assert text(browser, "#fill-note").endswith("; 2 kB kept by 1 pin")
 
 
 def test_it_shows_reads_jobs_the_cache_and_the_origin_with_names_as_text(bucket, daemon, browser):
