@@ -57,7 +57,7 @@ class Replay:
         self._entries[job, plan.offset] = order
         plan.index(order)
         for position, url in enumerate(order):
-            self._claim(url, job, plan.offset + position)
+            self._claim(url, plan, position)
         return job
 
     def read(self, url: str, job: Job | None) -> None:
@@ -90,12 +90,12 @@ class Replay:
                 if url not in self.cached:
                     self.fetches += 1
                     self._add(url, job, prefetched=True)
-                self._claim(url, job, plan.offset + position)
+                self._claim(url, plan, position)
                 plan.cursor.schedule(position)
 
-    def _claim(self, url: str, job: Job, position: int) -> None:
+    def _claim(self, url: str, plan: Plan, position: int) -> None:
         if url in self.cached:
-            self.eviction.claim([(position, self.cached[url])], job, self.now)
+            self.eviction.claim([(position, self.cached[url])], plan, self.now)
 
     def _make_room(self, need: Priority) -> bool:
         if len(self.cached) < self._capacity:

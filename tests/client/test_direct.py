@@ -232,7 +232,7 @@ def test_direct_reads_keep_an_object_from_eviction(client, daemon, cached):
     client.close()
     cache = daemon.service.cache
     places = daemon.call(lambda: cache.eviction.places(0))
-    order = sorted(urls, key=lambda url: places[cache.table.find(url)])
+    order = sorted(urls, key=lambda url: places[cache.small_block(url).slot])
     assert order == urls[10:] + urls[:10]
 
 

@@ -74,6 +74,8 @@ class CacheIndex:
         self.names = names
         # Others only read it.
         self.table = Table(names.affixes_in, len(volume.files))
+        # All of an object, for a fraction of what ``get`` costs.
+        self.small_block = self.table.find
         self.volume = volume
         self.space = volume.space
         self.eviction = EvictionPolicy(self.table.block, clock(), planned=planned)
@@ -95,21 +97,19 @@ class CacheIndex:
         self._held: WeakValueDictionary[str, CachedObject] = WeakValueDictionary()
 
     def __contains__(self, url: str) -> bool:
-        return url in self._objects or self.table.find(url) > 0
+        return url in self._objects or self.small_block(url) is not None
 
     def get(self, url: str) -> CachedObject | None:
         """Whether it is fresh or not."""
-        if (cached := self._objects.get(url)) is not None or not (slot := self.table.find(url)):
+        if (cached := self._objects.get(url)) is not None or not (block := self.small_block(url)):
             return cached
         if (cached := self._held.get(url)) is None:
             table = self.table
-            cached = self._held[url] = CachedObject(url, table.info(slot), table.checked_at[slot])
-            cached.add(table.small_block(slot, url))
+            cached = self._held[url] = CachedObject(
+                url, table.info(block.slot), table.checked_at[block.slot]
+            )
+            cached.add(block)
         return cached
-
-    def small_block(self, url: str) -> Block | None:
-        """All of an object, for a fraction of what ``get`` costs."""
-        return self.table.small_block(slot, url) if (slot := self.table.find(url)) else None
 
     def blocks_of(self, entry: Entry) -> list[Block]:
         """Those that are cached of an object, or that have some range of it."""

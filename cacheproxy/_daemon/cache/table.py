@@ -22,6 +22,7 @@ _SLOT_MASK = 2**_SLOT_BITS - 1
 # A bucket is kept sorted, so there are enough for an insertion to move little.
 _BUCKET_SHIFT = 20
 _BUCKETS_A_SHARD = 2 ** (32 - _BUCKET_SHIFT) // SHARDS
+_MOST_FOUND = 16_384
 _SLOTS_A_TURN = 4096
 _LEAST_GARBAGE_BYTES = 4096
 
@@ -87,6 +88,8 @@ class Table:
         self._record_starts = array("I", [0])
         self._record_lengths = array("B", [0])
         self._free = array("I")
+        # A job looks each name up several times in a row, and a dict is twenty times quicker.
+        self._found: dict[str, Block] = {}
         self._part_slots: list[set[int]] = [set() for _ in range(SHARDS)]
         self._commons = _Commons(affixes_in)
         self._arenas = [bytearray() for _ in range(SHARDS)]
@@ -94,17 +97,18 @@ class Table:
         # Each item is a URL's digest and then its slot.
         self._buckets = [array("Q") for _ in range(SHARDS * _BUCKETS_A_SHARD)]
 
-    def find(self, name: str) -> int:
-        """The slot of a small object."""
+    def find(self, name: str) -> Block | None:
+        """All of a small object."""
+        if (block := self._found.get(name)) is not None:
+            return block
         digest = digest_of(url_in(name))
         bucket = self._buckets[digest >> _BUCKET_SHIFT]
-        for at in range(bisect_left(bucket, lowest := digest << _SLOT_BITS), len(bucket)):
-            slot: int = bucket[at] - lowest
-            if slot > _SLOT_MASK:
-                break
+        at = bisect_left(bucket, lowest := digest << _SLOT_BITS)
+        while at < len(bucket) and (slot := bucket[at] - lowest) <= _SLOT_MASK:
             if self.name(slot) == name:
-                return slot
-        return 0
+                return self._remember(self._small_block(slot, name))
+            at += 1
+        return None
 
     def name(self, slot: int) -> str:
         arena, start = self._arenas[self.shards[slot]], self._record_starts[slot]
@@ -119,13 +123,8 @@ class Table:
     def version(self, slot: int) -> str:
         return version_in(self._record(slot).partition(NAME_END)[2])
 
-    def small_block(self, slot: int, name: str) -> Block:
-        return Block(
-            self.file_ids[slot], name, self.lengths[slot], self._crcs[slot], self.disks[slot], slot
-        )
-
     def block(self, slot: int) -> Block:
-        return self.parts.get(slot) or self.small_block(slot, self.name(slot))
+        return self.parts.get(slot) or self._small_block(slot, self.name(slot))
 
     def row(self, slot: int) -> Row:
         """Of a small object."""
@@ -181,7 +180,7 @@ class Table:
         self._put_record(slot, *packed)
         insort(self._buckets[digest >> _BUCKET_SHIFT], digest << _SLOT_BITS | slot)
         self.small_objects += 1
-        return Block(file.file_id, file.url, file.length, file.crc32, file.disk, slot)
+        return self._remember(self._small_block(slot, file.url))
 
     def add_part(self, file: StoredFile, start: int, *, is_extent: bool) -> Block:
         slot = self._allocate(file, digest_of(url_in(file.url)))
@@ -207,6 +206,7 @@ class Table:
             bucket = self._buckets[digest >> _BUCKET_SHIFT]
             del bucket[bisect_left(bucket, digest << _SLOT_BITS | slot)]
             self.small_objects -= 1
+            self._found.pop(block.url, None)
             self._drop_record(slot)
             self._compact_if_wasteful(shard)
         self._part_slots[shard].discard(slot)
@@ -281,6 +281,17 @@ class Table:
         self.disks[slot] = file.disk
         self.block_counts[file.disk][shard] += 1
         return slot
+
+    def _small_block(self, slot: int, name: str) -> Block:
+        return Block(
+            self.file_ids[slot], name, self.lengths[slot], self._crcs[slot], self.disks[slot], slot
+        )
+
+    def _remember(self, block: Block) -> Block:
+        if len(self._found) == _MOST_FOUND:
+            self._found.clear()
+        self._found[block.url] = block
+        return block
 
     def _record(self, slot: int) -> bytearray:
         start = self._record_starts[slot]

@@ -204,7 +204,7 @@ class Revalidator:
     def _confirms_small(self, url: str, listed: ObjectInfo, asked_at: float) -> bool:
         """What most of a listing comes to, told from the index's columns alone."""
         table = self._cache.table
-        slot = table.find(url)
+        slot = block.slot if (block := table.find(url)) else 0
         is_same = (
             0 < table.checked_at[slot] < asked_at
             and table.lengths[slot] == listed.size

@@ -21,8 +21,9 @@ from cacheproxy._daemon.columns import grow, widened
 from cacheproxy._daemon.model import Entry
 from cacheproxy._daemon.policy.due import Due
 from cacheproxy._daemon.policy.keeping import FREE, PINNED
-from cacheproxy._daemon.policy.plan import Expected, Job
+from cacheproxy._daemon.policy.plan import Expected, Job, Plan
 from cacheproxy._daemon.policy.recency import Links, Recency, Untouched
+from cacheproxy._protocol.blockfile import BLOCK_BYTES
 
 _NOT_DUE = -1
 _INDEX_BITS = 24
@@ -205,16 +206,24 @@ class EvictionPolicy:
         elif not (self._holders[slot] and self._planned):
             self._lru.remove(slot)
             self._lru.add_newest(slot)
-        if read is not None and to_end:
+        if read is None or not to_end:
+            return
+        job, holding = read.plan.job, self._by_number.get(self._holders[slot])
+        if holding and self._ranks[slot] >= 0 and self._planned and self._is_alone(holding, job):
+            # What the general way below comes to, with the job's accounts left as they are.
+            holding.due.remove(slot)
+            self._rank(block, holding, job.next_use(block, read))
+        else:
             self._detach(block)
-            self._place(block, now, read.plan.job, read)
+            self._place(block, now, job, read)
 
-    def claim(self, uses: Iterable[tuple[int, Block]], job: Job, now: float) -> None:
-        """Rank blocks by uses at these positions, unless they have sooner ones."""
-        ranks, holding = self._ranks, self._holdings[job]
+    def claim(self, uses: Iterable[tuple[int, Block]], plan: Plan, now: float) -> None:
+        """Rank blocks by uses at these positions of a plan, unless they have sooner ones."""
+        job, ranks, holding = plan.job, self._ranks, self._holdings[plan.job]
         # Where none of the job's own ranks is void, they compare as they are.
         lowest_rank = _FAR << _INDEX_BITS if job.void else job.floor << _INDEX_BITS
-        for position, block in uses:
+        for at, block in uses:
+            position = plan.offset + at
             is_own, rank = self._holders[block.slot] == holding.number, ranks[block.slot]
             if is_own and lowest_rank <= rank < (position + 1) << _INDEX_BITS:
                 continue
@@ -366,13 +375,20 @@ class EvictionPolicy:
             return
         self._holders[slot] = holding.number
         holding.job.held_bytes += weight
-        if position == _NOT_DUE:
-            holding.spent.add_newest(slot)
-            return
-        self._ranks[slot] = position << _INDEX_BITS | block.index
-        holding.due.add(slot)
-        if self.prefetched[slot] and self._is_lead(slot):
+        self._rank(block, holding, position)
+        if position != _NOT_DUE and self.prefetched[slot] and self._is_lead(slot):
             holding.job.lead_bytes += weight
+
+    def _rank(self, block: Block, holding: _Holding, position: int) -> None:
+        if position == _NOT_DUE:
+            self._ranks[block.slot] = _NOT_DUE
+            holding.spent.add_newest(block.slot)
+        else:
+            self._ranks[block.slot] = position << _INDEX_BITS | block.start // BLOCK_BYTES
+            holding.due.add(block.slot)
+
+    def _is_alone(self, holding: _Holding, job: Job) -> bool:
+        return holding.job is job and len(self.jobs) == 1 and self.jobs.get(job.name) is job
 
     def _detach(self, block: Block) -> None:
         slot, weight = block.slot, block.length + FILE_WEIGHT_BYTES

@@ -124,6 +124,9 @@ class Plan:
         )
 
     def next_use(self, block: Block, start: int = 0) -> int:
+        if not self._has_ranges:
+            floor = self.cursor.floor
+            return -1 if block.is_extent else self._first_unread(block.url, max(start, floor))
         if not block.is_extent:
             return self._next_use(block.url, block.index, start)
         # One that several ranges share counts as needed for as long as its whole block is.

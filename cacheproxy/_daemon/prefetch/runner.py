@@ -101,15 +101,11 @@ class Runner:
     def pass_cached(self, manifest: Manifest, start: int, entries: list[Entry]) -> bool:
         """Settle the first entries, as far as they need nothing of the origin. False if none."""
         job, now = manifest.job, self._clock()
-        uses, sizes = [], []
+        uses, sizes, lookup_small = [], [], self._revalidator.lookup_small
         for position, entry in enumerate(entries, start):
-            if (
-                block := self._revalidator.lookup_small(url_of(entry), now, job.began_at)
-            ) is not None:
+            if isinstance(entry, str) and (block := lookup_small(entry, now, job.began_at)):
                 uses.append((position, block))
-                sizes.append(
-                    block.length if isinstance(entry, str) else wanted_of(entry, block.length)[1]
-                )
+                sizes.append(block.length)
                 continue
             if (cached := self._revalidator.lookup(url_of(entry), now, job.began_at)) is None:
                 break
@@ -131,12 +127,12 @@ class Runner:
 
     def claim(self, manifest: Manifest, start: int, entries: list[Entry]) -> None:
         """Rank what is cached of these entries by their positions in the manifest."""
-        cache = self._cache
-        uses = [
-            (position, block)
-            for position, entry in enumerate(entries if cache.blocks else (), start)
-            for block in cache.blocks_of(entry)
-        ]
+        cache, uses = self._cache, []
+        for position, entry in enumerate(entries if cache.blocks else (), start):
+            if isinstance(entry, str) and (block := cache.small_block(entry)):
+                uses.append((position, block))
+            else:
+                uses += [(position, block) for block in cache.blocks_of(entry)]
         self._claim(manifest, uses)
 
     def start_entry(self, prefetch: Prefetch, reservation: Reservation) -> None:
@@ -195,9 +191,10 @@ class Runner:
 
     def _claim(self, manifest: Manifest, uses: list[tuple[int, Block]]) -> None:
         if uses and manifest.live and not manifest.job.speculative:
-            offset, is_passed = manifest.offset, manifest.cursor.is_passed
-            unread = [(offset + at, block) for at, block in uses if not is_passed(at)]
-            self._cache.eviction.claim(unread, manifest.job, self._clock())
+            cursor, first, count = manifest.cursor, uses[0][0], uses[-1][0] - uses[0][0] + 1
+            if first < cursor.floor or cursor.count_unread(first, count) < count:
+                uses = [use for use in uses if not cursor.is_passed(use[0])]
+            self._cache.eviction.claim(uses, manifest, self._clock())
 
     def _count(self, prefetch: Prefetch, begun: int, size: int) -> None:
         """Of requests and their reserved bytes. Those that have ended count negative."""

@@ -107,11 +107,9 @@ class Accounting:
         self, blocks: list[Block], expected: Expected | None, *, waited: bool = False
     ) -> ReadResult:
         """Small objects that were read whole from the disk, as one of ``runs``."""
-        size = prefetched = prefetched_bytes = 0
-        for block in blocks:
-            size += block.length
-            if self.is_prefetched(block):
-                prefetched, prefetched_bytes = prefetched + 1, prefetched_bytes + block.length
+        size, ahead = sum([block.length for block in blocks]), self._eviction.prefetched
+        lengths = [it.length for it in blocks if ahead[it.slot] and self._holds(it)]
+        prefetched, prefetched_bytes = len(lengths), sum(lengths)
         if waited:
             self.record_reads("waited", size, len(blocks))
         else:

@@ -20,13 +20,14 @@ def info(number, padding=0):
 
 def contents(table):
     names = [name for slots in table.turns() for name in table.names_under("", slots)]
-    return {name: table.info(table.find(name)) for name in names}
+    return {name: table.info(table.find(name).slot) for name in names}
 
 
 @pytest.mark.parametrize("digest", [digest_of, lambda url: digest_of(url) & 0x0100_0003])
 def test_it_holds_what_a_dict_would_also_when_digests_collide(digest, monkeypatch):
     monkeypatch.setattr(table_module, "digest_of", digest)
     monkeypatch.setattr(table_module, "_LEAST_GARBAGE_BYTES", 0)
+    monkeypatch.setattr(table_module, "_MOST_FOUND", 16)
     draw, table, model = random.Random(0), Table(NAMES.affixes_in, 1), {}
     urls = [
         f"s3://data/{folder}{n}é{end}"
@@ -42,15 +43,15 @@ def test_it_holds_what_a_dict_would_also_when_digests_collide(digest, monkeypatc
     ]
     for number in range(1, 2000):
         url, new = draw.choice(urls), info(number, draw.choice([0, 0, 300]))
-        if not (slot := table.find(url)):
+        if not (block := table.find(url)):
             table.add_small(StoredFile(number, url, number), 1.0, NAMES.pack(url, new))
             model[url] = new
         elif number % 3:
-            table.remove(table.block(slot))
+            table.remove(table.block(block.slot))
             del model[url]
         else:
             model[url] = info(model[url].size, number % 7)
-            table.describe(slot, NAMES.pack(url, model[url]))
+            table.describe(block.slot, NAMES.pack(url, model[url]))
     assert contents(table) == model
     under = [name for slots in table.turns() for name in table.names_under("s3://data/a/1", slots)]
     assert sorted(under) == sorted(url for url in model if url.startswith("s3://data/a/1"))
@@ -67,6 +68,6 @@ def test_more_folders_than_two_bytes_can_number():
     table, urls = Table(NAMES.affixes_in, 1), [f"s3://data/{n}/k" for n in range(66_000)]
     for number, url in enumerate(urls, 1):
         table.add_small(StoredFile(number, url, 1), 1.0, NAMES.pack(url, info(1)))
-    assert [table.name(table.find(url)) for url in urls[::5000] + urls[-1:]] == urls[::5000] + urls[
-        -1:
-    ]
+    assert [table.name(table.find(url).slot) for url in urls[::5000] + urls[-1:]] == urls[
+        ::5000
+    ] + urls[-1:]
