@@ -15,6 +15,7 @@ import pytest
 from cacheproxy import AccessDeniedError, Client, IntegrityError, NotFoundError, Path
 from cacheproxy._client import copies, shared
 from cacheproxy._daemon.read.paths import Paths
+from cacheproxy._daemon.store.files import BlockFiles
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.limits import BARE_PATH_S
 from tests.faults.readers import cache, loaded, metric, noise, put_many
@@ -100,12 +101,17 @@ def test_files_on_several_disks_are_linked_where_they_lie(start_daemon, tmp_path
     assert len(set(map(os.path.dirname, paths))) == 2
 
 
-def test_many_who_ask_at_once_share_one_fetch_and_one_file(daemon, client, put):
+def test_many_who_ask_at_once_share_one_fetch_one_check_and_one_file(
+    daemon, client, put, monkeypatch
+):
+    checked, verify = [], BlockFiles.verify
+    monkeypatch.setattr(BlockFiles, "verify", lambda *it: checked.append(it[1]) or verify(*it))
     url, body = put("k.npy", LARGE)
     with ThreadPoolExecutor(8) as threads:
         (path,) = set(threads.map(os.fspath, [Path(url, client=client)] * 8))
     assert (content(path), len(files(daemon))) == (body, 1)
     assert metric(daemon, "origin_fetched_bytes_total") == LARGE
+    assert sum(block.length for block in checked) == LARGE
 
 
 @SIZES

@@ -36,6 +36,8 @@ class Loan:
     weight_bytes: int
     users: int = 0
     is_linked: bool = False
+    # So that those who ask at once share one verification.
+    linking: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 @dataclass(slots=True, eq=False)

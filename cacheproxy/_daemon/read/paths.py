@@ -32,7 +32,7 @@ from cacheproxy._protocol.sizes import show_size
 
 _TRIES = 3
 _BLOCKS_AHEAD = 32
-_BLOCKS_TO_VERIFY_AT_ONCE = 64
+_BLOCKS_TO_VERIFY_AT_ONCE = 8
 _MOST_BYTES_AHEAD = 32 * 2**20
 # Bare paths of small objects come by the thousand, and must leave the rest to prefetches.
 _BARE_SHARE = 1 / 2
@@ -233,11 +233,12 @@ class Paths(Sources):
         borrowed = [loans.borrow(blocks[0], size), *(loans.borrow(it, it.length) for it in ahead)]
         try:
             # A file that is linked was verified then, and is like any local file from there on.
-            if size > BLOCK_BYTES and not borrowed[0].is_linked and not await self._verify(blocks):
-                return []
-            wanted = [borrowed[0], *(loan for loan in borrowed[1:] if not loan.is_linked)]
-            for volume, some in by_volume(cache, wanted):
-                await self._link_on(volume, some, borrowed[0])
+            async with (asked := borrowed[0]).linking:
+                if size > BLOCK_BYTES and not asked.is_linked and not await self._verify(blocks):
+                    return []
+                wanted = [asked, *(loan for loan in borrowed[1:] if not loan.is_linked)]
+                for volume, some in by_volume(cache, wanted):
+                    await self._link_on(volume, some, asked)
             # One that was replaced meanwhile may be older than a write that is acknowledged.
             good = [it for it in borrowed if it.is_linked and cache.holds(it.block)]
             if not good or good[0] is not borrowed[0]:
@@ -261,13 +262,24 @@ class Paths(Sources):
                 raise NotSharedError(f"its disk makes no hard link: {error}")
 
     async def _verify(self, stretches: list[Block]) -> bool:
-        store, files = self.store, self.cache.volume.files[stretches[0].disk]
-        for start in range(0, len(stretches), _BLOCKS_TO_VERIFY_AT_ONCE):
-            some = stretches[start : start + _BLOCKS_TO_VERIFY_AT_ONCE]
-            rest = [it for it in some if not (store.was_verified(it) and files.is_resident(it))]
-            await (store.verify_all(rest) if rest else asyncio.sleep(0))
-            if not all(map(store.was_verified, rest)):
-                return False
+        """By each check's own outcome, since any other reader may clear a block's mark."""
+        store, volumes, first = self.store, self.cache.volume, stretches[0]
+        is_resident = volumes.files[first.disk].is_resident
+        try:
+            fd = await volumes.open(first)
+            try:
+                for start in range(0, len(stretches), _BLOCKS_TO_VERIFY_AT_ONCE):
+                    some = stretches[start : start + _BLOCKS_TO_VERIFY_AT_ONCE]
+                    rest = (it for it in some if not (store.was_verified(it) and is_resident(it)))
+                    checks = [asyncio.sleep(0), *(store.verify(it, fd) for it in rest)]
+                    for outcome in await asyncio.gather(*checks, return_exceptions=True):
+                        if isinstance(outcome, BaseException):
+                            raise outcome
+            finally:
+                volumes.close(first, fd)
+        except (OSError, DamagedBlockError) as error:
+            self.cache.note_unreadable(first, error)
+            return False
         return True
 
 
