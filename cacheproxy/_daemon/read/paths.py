@@ -7,6 +7,7 @@ pays no round trip for each sample. Those count as reads once the client reports
 import asyncio
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from cacheproxy._daemon.access import AllowedUrl
@@ -28,6 +29,7 @@ from cacheproxy._daemon.tasks import Tasks, shareable
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import ObjectChangedError
 from cacheproxy._protocol.limits import PATH_AHEAD_S
+from cacheproxy._protocol.page_cache import is_resident
 from cacheproxy._protocol.sizes import show_size
 
 _TRIES = 3
@@ -185,7 +187,7 @@ class Paths(Sources):
                 await self._gathered(asked.url, cached)
         if not (cached.is_whole if cached.size <= BLOCK_BYTES else cached.is_joined):
             return None
-        blocks = cached.whole_blocks()
+        blocks = sorted(cached.whole_blocks(), key=attrgetter("start"))
         accounting.record_reads(read.result, cached.size)
         accounting.advance(blocks, cached.size, accounting.expect(text, 0, asked.job))
         return blocks, cached.size
@@ -264,14 +266,18 @@ class Paths(Sources):
     async def _verify(self, stretches: list[Block]) -> bool:
         """By each check's own outcome, since any other reader may clear a block's mark."""
         store, volumes, first = self.store, self.cache.volume, stretches[0]
-        is_resident = volumes.files[first.disk].is_resident
         try:
             fd = await volumes.open(first)
             try:
                 for start in range(0, len(stretches), _BLOCKS_TO_VERIFY_AT_ONCE):
                     some = stretches[start : start + _BLOCKS_TO_VERIFY_AT_ONCE]
-                    rest = (it for it in some if not (store.was_verified(it) and is_resident(it)))
-                    checks = [asyncio.sleep(0), *(store.verify(it, fd) for it in rest)]
+                    length = some[-1].span.stop - some[0].start
+                    if all(map(store.was_verified, some)) and is_resident(
+                        fd, some[0].start, length
+                    ):
+                        await asyncio.sleep(0)
+                        continue
+                    checks = [store.verify(block, fd) for block in some]
                     for outcome in await asyncio.gather(*checks, return_exceptions=True):
                         if isinstance(outcome, BaseException):
                             raise outcome
