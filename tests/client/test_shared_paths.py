@@ -1,10 +1,12 @@
 """Paths that are the cache's own files."""
 
+import json
 import mmap
 import os
 import pathlib
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -14,10 +16,11 @@ import pytest
 
 from cacheproxy import AccessDeniedError, Client, IntegrityError, NotFoundError, Path
 from cacheproxy._client import copies, shared
-from cacheproxy._daemon.read.paths import Paths
+from cacheproxy._daemon.read.paths import Paths, _link_all
 from cacheproxy._daemon.store.files import BlockFiles
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.limits import BARE_PATH_S
+from tests.faults.dying import hang_up, send
 from tests.faults.readers import cache, loaded, metric, noise, put_many
 from tests.support.daemons import eventually
 
@@ -216,6 +219,28 @@ def test_a_killed_holder_lets_go(daemon, put):
         assert len(links(daemon)) == metric(daemon, "held_paths") == 2
         child.kill()
     eventually(lambda: not links(daemon))
+
+
+def test_a_client_that_dies_while_its_link_is_made_leaves_none(daemon, put, monkeypatch):
+    url, body = put("k", 1000)
+    cache(daemon, {url: body})
+    has_begun, may_link, results = threading.Event(), threading.Event(), []
+
+    def late(*arguments):
+        has_begun.set()
+        may_link.wait()
+        results.append(_link_all(*arguments))
+        return results[0]
+
+    monkeypatch.setattr("cacheproxy._daemon.read.paths._link_all", late)
+    asked = json.dumps({"url": url}).encode()
+    dying = send(daemon, "POST", "/v1/paths/holder", asked, len(asked))
+    assert has_begun.wait(60)
+    hang_up(daemon, dying)
+    daemon.call(daemon.service.paths.loans.settle)
+    may_link.set()
+    eventually(lambda: results)
+    assert links(daemon) == []
 
 
 def test_links_that_a_crash_left_go_at_the_next_start(spawn_daemon, tmp_path, put):

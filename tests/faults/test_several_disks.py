@@ -1,5 +1,6 @@
 """Several folders under one index. One that fails, hangs or vanishes costs its own entries."""
 
+import asyncio
 import errno
 import itertools
 import os
@@ -12,6 +13,7 @@ import pytest
 
 from benchmarks.harness.damage import block_files
 from cacheproxy import Client
+from cacheproxy._daemon.cache.index import CacheIndex
 from cacheproxy._daemon.cache.joining import join
 from cacheproxy._daemon.store.catalogue import Catalogue
 from cacheproxy._daemon.store.files import BlockFiles
@@ -174,9 +176,14 @@ def test_two_folders_on_one_file_system_share_its_room(start, monkeypatch):
     assert 5 * 10**8 < daemon.service.cache.space.limit_bytes <= 6 * 10**8
 
 
-def test_a_disk_that_others_fill_gives_up_only_its_own_blocks(bucket, start, monkeypatch):
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_a_disk_that_others_fill_gives_up_only_its_own_blocks(
+    bucket, start, monkeypatch, is_pinned
+):
     daemon, room = start("ab", "--min-free=1GB"), Folder.room
     cache(daemon, put_many(bucket, 20))
+    if is_pinned:
+        Client(daemon.url).pin("s3://data/d/")
 
     def own_room(folder):
         is_b = folder.path.parent.name == "b"
@@ -224,6 +231,29 @@ def test_a_disk_lost_in_mid_epoch_fails_no_read(bucket, start, mount, trouble, t
     assert (disks(daemon, "state")[0], metric(daemon, "disk_healthy")) == ("ok", 0)
     assert kind != "vanishes" or not os.listdir(tmp_path / "b")
     assert refetched_bytes(start("a"), bucket, bodies) == 0
+
+
+def test_a_lost_disk_costs_the_others_no_block_while_its_own_are_dropped(
+    bucket, start, mount, monkeypatch
+):
+    room, drop_disk, may_drop = Folder.room, CacheIndex.drop_disk, asyncio.Event()
+
+    async def as_slowly_as_millions(*arguments):
+        await may_drop.wait()
+        await drop_disk(*arguments)
+
+    monkeypatch.setattr(Folder, "room", lambda it: room(it)._replace(free_bytes=8 * 10**6))
+    monkeypatch.setattr(CacheIndex, "drop_disk", as_slowly_as_millions)
+    daemon = start("ab", "--cache-size=50%")
+    cache(daemon, put_many(bucket, 50, 100_000))
+    assert disks(daemon, "blocks") == [25, 25]
+    daemon.call(mount.detach)
+    eventually(lambda: disks(daemon, "state") == ["ok", "missing"])
+    daemon.keep_house()
+    cache(daemon, put_many(bucket, 1, prefix="new/"))
+    daemon.call(may_drop.set)
+    eventually(lambda: not disks(daemon, "blocks")[1])
+    assert disks(daemon, "blocks") == [26, 0]
 
 
 def test_a_mount_that_comes_back_is_used_again_and_serves_nothing_old(

@@ -24,10 +24,11 @@ from cacheproxy._daemon.cache.table import Table
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.model import Entry, ObjectInfo, url_of
 from cacheproxy._daemon.policy.eviction import EvictionPolicy, Priority
-from cacheproxy._daemon.policy.keeping import Keeping
+from cacheproxy._daemon.policy.keeping import FREE, PINNED, Keeping
 from cacheproxy._daemon.policy.plan import Expected, Job
 from cacheproxy._daemon.store.files import DamagedBlockError
 from cacheproxy._daemon.store.rows import Part, Row, digest_of
+from cacheproxy._daemon.store.space import DiskSpace, Space
 from cacheproxy._daemon.store.volume import Volume
 from cacheproxy._daemon.store.volumes import Volumes
 from cacheproxy._daemon.tasks import ends_within
@@ -239,6 +240,8 @@ class CacheIndex:
             return False
         block = self.table.add_small(file, checked_at, packed)
         self.eviction.add(block, now, use.job, prefetched=True, first_use=use.position)
+        if self.keeping.is_pinned(file.url):
+            self.review(block)
         self.persistence[block.disk].note_change(block.slot)
         return True
 
@@ -344,21 +347,11 @@ class CacheIndex:
 
     async def shed(self, disk: int) -> None:
         """Evict from one disk that is over its own limit: the oldest of each turn's blocks."""
-        space, now = self.volume[disk].space, self._clock()
-        share = 1 - min(
-            space.limit_bytes / (space.used_bytes or 1), space.limit_files / (space.files or 1)
-        )
-        for slots in self.table.turns():
-            if not space.is_over:
-                return
-            blocks = list(map(self.table.block, self.table.slots_on(disk, slots)))
-            blocks = [block for block in blocks if not self.keeping.reason(block.url)]
-            blocks.sort(
-                key=lambda it: (self.eviction.is_due(it), -self.eviction.unused_for_s(it, now))
-            )
-            for block in filter(self.holds, blocks[: ceil(share * len(blocks))]):
-                self._evict(block)
-            await asyncio.sleep(0)
+        volume, blocks = self.volume[disk], self.table.blocks_on(disk)
+        await self._shed(disk, FREE)
+        is_stuck = self.table.blocks_on(disk) == blocks
+        if is_stuck and self._must_pins_go(volume.space, volume.lingering_bytes):
+            await self._shed(disk, PINNED)
 
     async def drop_disk(self, disk: int) -> None:
         """Its blocks are lost, so that a job fetches again those that it has yet to read."""
@@ -409,19 +402,39 @@ class CacheIndex:
             self._evict(victim)
         return True
 
+    async def _shed(self, disk: int, reason: int) -> None:
+        space, now = self.volume[disk].space, self._clock()
+        share = 1 - min(
+            space.limit_bytes / (space.used_bytes or 1), space.limit_files / (space.files or 1)
+        )
+        for slots in self.table.turns():
+            if not space.is_over:
+                return
+            blocks = list(map(self.table.block, self.table.slots_on(disk, slots)))
+            blocks = [block for block in blocks if self.keeping.reason(block.url) == reason]
+            blocks.sort(
+                key=lambda it: (self.eviction.is_due(it), -self.eviction.unused_for_s(it, now))
+            )
+            for block in filter(self.holds, blocks[: ceil(share * len(blocks))]):
+                self._evict(block)
+            await asyncio.sleep(0)
+
+    def _must_pins_go(self, space: Space | DiskSpace, lingering_bytes: int) -> bool:
+        """The limits come before a pin. While the index loads, other victims may yet come."""
+        return not self.on_overtaken and space.used_bytes - lingering_bytes > space.limit_bytes
+
     def _evict_pinned(self) -> bool:
-        """The limits come before a pin."""
-        lingering_bytes = sum(volume.lingering_bytes for volume in self.volume)
-        over_bytes = self.space.used_bytes - lingering_bytes - self.space.limit_bytes
-        if over_bytes <= 0 or (victim := self.eviction.any_pinned()) is None:
+        if not self._must_pins_go(self.space, sum(it.lingering_bytes for it in self.volume)):
             return False
-        self._counters.evicted_pinned_blocks += 1
-        if self._counters.evicted_pinned_blocks.bit_count() == 1:
-            log.warning("the pins no longer fit the cache, so %s is evicted", shown(victim.url))
-        self._evict(victim)
-        return True
+        if (victim := self.eviction.any_pinned()) is not None:
+            self._evict(victim)
+        return victim is not None
 
     def _evict(self, block: Block) -> None:
+        if self.keeping.is_pinned(block.url):
+            self._counters.evicted_pinned_blocks += 1
+            if self._counters.evicted_pinned_blocks.bit_count() == 1:
+                log.warning("the pins no longer fit the cache, so %s is evicted", shown(block.url))
         for each in self._sharing_file(block):
             self._counters.evicted_blocks += 1
             self._counters.evicted_bytes += each.length

@@ -23,7 +23,7 @@ from cacheproxy._daemon.read.loans import Holder, Loan, Loans, by_volume
 from cacheproxy._daemon.read.reader import Reader
 from cacheproxy._daemon.read.sources import Sources
 from cacheproxy._daemon.store.files import BlockFiles, DamagedBlockError
-from cacheproxy._daemon.store.links import make_link
+from cacheproxy._daemon.store.links import make_link, remove_link
 from cacheproxy._daemon.store.volume import Volume
 from cacheproxy._daemon.tasks import Tasks, shareable
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
@@ -305,6 +305,9 @@ def _link_all(files: BlockFiles, loans: list[Loan]) -> list[Exception | None]:
             if not (loan.is_linked or loan.block.is_joined):
                 files.verify(loan.block, for_parts=False)
             make_link(files, loan.block.file_id, loan.size, loan.path)
+            if not loan.users:
+                # Its asker has left, and its removal may have come before the link.
+                remove_link(loan.block.file_id, loan.size, loan.path)
             errors.append(None)
         except (OSError, DamagedBlockError) as error:
             errors.append(error.with_traceback(None))

@@ -88,6 +88,7 @@ class DiskSpace(_Account):
         # What the folder held at the start, which a share of the disk counts in.
         self.held_bytes = 0
         self._total = total
+        self._is_in_total = True
         self._file_bytes = 0
         self._free_at_start_bytes = 0
         self.room = DiskRoom(0, 0, self.unit_bytes, None, 0)
@@ -124,10 +125,17 @@ class DiskSpace(_Account):
         total = self._total
         self.used_bytes += size
         self.files += files
+        if not self._is_in_total:
+            return
         total.used_bytes += size
         total.files += files
         if self.is_closed:
             total.limit_bytes = max(0, min(total.within_cap_bytes, total.limit_bytes + size))
+
+    def set_in_total(self, is_in_total: bool) -> None:
+        change, self._is_in_total = is_in_total - self._is_in_total, is_in_total
+        self._total.used_bytes += change * self.used_bytes
+        self._total.files += change * self.files
 
     def note_disk(self, room: DiskRoom, bookkeeping_bytes: int) -> None:
         """For the next limits: other users fill the disk, and folders never shrink."""

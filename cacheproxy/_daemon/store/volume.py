@@ -137,9 +137,12 @@ class Volume:
     def note_arrival(self) -> None:
         """Whatever files it has that the index lacks are orphans by now."""
         self.is_present, self._first_sequence = True, self._ids.sequence
+        self.space.set_in_total(True)
 
     def note_loss(self) -> None:
         self.is_present = self.is_admitting = False
+        # Millions of blocks take a while to drop, and must not crowd out other disks' meanwhile.
+        self.space.set_in_total(False)
         self.count_error()
 
     @property
@@ -306,6 +309,12 @@ class Volume:
             self._is_failing = True
             log.warning("cache disk %d is failing, and takes no new blocks: %s", self.number, error)
 
+    def note_write(self) -> None:
+        """One has succeeded, here or in a worker."""
+        if self._is_failing:
+            self._is_failing = False
+            log.warning("cache disk %d takes writes again", self.number)
+
     async def run(self) -> None:
         while True:
             await self._has_work.wait()
@@ -365,9 +374,8 @@ class Volume:
         self._busy_since = None
         for error in errors.values():
             self.note_error(error)
-        if tried and not errors and self._is_failing:
-            self._is_failing = False
-            log.warning("cache disk %d takes writes again", self.number)
+        if tried and not errors:
+            self.note_write()
         for file in deletions if errors else ():
             if file.file_id in errors:
                 self.space.take(file.url, file.length)

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from cacheproxy import Client
 from cacheproxy._daemon.cache import persistence
 from cacheproxy._daemon.cache.persistence import Persistence
 from cacheproxy._daemon.cache.recovery import DiskRecovery
@@ -15,7 +16,7 @@ from cacheproxy._daemon.store.files import BlockFiles
 from cacheproxy._demo.bucket import Synthetic
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.urls import parse_url
-from tests.faults.readers import NO_CACHE, loaded
+from tests.faults.readers import NO_CACHE, cache, loaded, put_many
 
 
 def results(daemon, keys):
@@ -54,7 +55,7 @@ def test_a_restart_with_no_read_keeps_the_order_too(bucket, start_daemon):
 def paused(daemon, monkeypatch):
     """Restarts the daemon. Only the shards that a request needs load until the event is set."""
 
-    def restart():
+    def restart(*flags):
         may_load, load = asyncio.Event(), DiskRecovery.load
 
         async def late(*arguments):
@@ -64,7 +65,7 @@ def paused(daemon, monkeypatch):
 
         loaded(daemon)
         monkeypatch.setattr(DiskRecovery, "load", late)
-        daemon.restart("--immutable=s3://data/", "--allow-write=s3://data/")
+        daemon.restart("--immutable=s3://data/", "--allow-write=s3://data/", *flags)
         return may_load
 
     return restart
@@ -92,6 +93,19 @@ def test_a_write_while_the_index_loads_outlasts_a_kill(
     killed = shutil.copytree(daemon.cache_dir, tmp_path / "killed")
     for each in daemon, start_daemon("--immutable=s3://data/", cache_dir=killed):
         assert each.request("HEAD", "/s3/data/k").status == 404
+
+
+def test_rows_that_have_yet_to_load_cost_no_pin_its_room(bucket, daemon, paused):
+    pinned, client = put_many(bucket, 2, 10**6), Client(daemon.url)
+    client.pin("s3://data/d/")
+    cache(daemon, put_many(bucket, 8, 10**6, prefix="other/"))
+    may_load = paused("--cache-size=6MB")
+    cache(daemon, pinned)
+    daemon.keep_house()
+    daemon.call(may_load.set)
+    loaded(daemon)
+    daemon.keep_house()
+    assert (client.pins()[0].complete, daemon.service.usage().objects) == (True, 5)
 
 
 def test_a_catalogue_that_hangs_at_the_start_holds_up_no_read(bucket, daemon, monkeypatch):

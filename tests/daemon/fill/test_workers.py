@@ -326,3 +326,18 @@ def test_a_block_that_a_reader_waits_for_is_taken_back_from_a_slow_worker(daemon
     assert daemon.job.wait(60).complete
     gets = [it.headers["User-Agent"] for it in bucket.log if (it.op, it.key) == ("get", "shard/0")]
     assert gets.count(agents_for(bucket, "first/0")[0]) == 2
+
+
+def test_what_workers_fetch_for_a_pin_counts_as_pinned(daemon, bucket):
+    put(bucket, "pinned", [5000] * 300)
+    assert daemon.client.pin("s3://data/pinned/").complete
+    assert len(set(agents_for(bucket, "pinned/"))) > 1
+    assert daemon.status()["cache"]["pinned_bytes"] == 300 * 5000
+
+
+def test_a_disk_that_failed_once_is_well_again_when_a_worker_has_written(daemon, bucket):
+    daemon.call(daemon.service.cache.volume[0].note_error, OSError(errno.ENOSPC, "No space"))
+    assert not daemon.status()["cache"]["disk_healthy"]
+    daemon.job.extend(put(bucket, "more", [5000] * 20))
+    assert daemon.job.wait(60).complete
+    assert daemon.status()["cache"]["disk_healthy"]

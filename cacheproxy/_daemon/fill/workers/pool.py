@@ -184,6 +184,7 @@ class Workers:
             if info is not None and body is None:
                 length = info.size if outcome.packed else len(order.span(info.size))
                 space.take(order.url, length)
+                self._volume[order.disk].note_write()
                 file = StoredFile(order.file_id, order.url, length, outcome.crc32, order.disk)
                 return FillResult(info, outcome.crcs, b"", file, outcome.packed)
         return None if info is None else FillResult(info, outcome.crcs, body or b"")
