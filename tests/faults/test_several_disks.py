@@ -195,6 +195,32 @@ def test_a_disk_that_others_fill_gives_up_only_its_own_blocks(
     assert disks(daemon, "blocks") == [15, 0]
 
 
+@pytest.mark.parametrize(("names", "short_of"), [("a", "bytes"), ("ac", "bytes"), ("a", "inodes")])
+def test_slow_deletions_do_not_have_the_same_room_made_again(
+    bucket, start, disk, monkeypatch, names, short_of
+):
+    daemon, room, size = start(names, "--min-free=1GB"), Folder.room, 25 * 4096
+    cache(daemon, put_many(bucket, 20 * len(names), size))
+
+    def room_for_17(folder):
+        if folder.path.parent.name != "a":
+            return room(folder)
+        spare = 17 - len(block_files(folder.path))
+        if short_of == "inodes":
+            # One is kept back.
+            return room(folder)._replace(free_inodes=spare + 1)
+        return room(folder)._replace(free_bytes=10**9 + spare * size, file_system=0)
+
+    disk.hold(("unlink",))
+    monkeypatch.setattr(Folder, "room", room_for_17)
+    assert disk.held.wait(60)
+    measured = daemon.service._storage.disks[0]
+    for _ in range(5):
+        daemon.call(measured.measure)
+        daemon.keep_house()
+    assert disks(daemon, "blocks")[0] in (16, 17)
+
+
 def test_adding_or_removing_a_disk_keeps_the_others_bytes(bucket, start):
     first = put_many(bucket, 10) | put_many(bucket, 1, 2 * BLOCK_BYTES + 1, prefix="large/")
     cache(start("a"), first)

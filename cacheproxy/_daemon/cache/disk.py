@@ -95,7 +95,7 @@ class Disk:
 
     async def measure(self) -> None:
         try:
-            self.volume.space.note_disk(*await self._call(self.folder.measure))
+            self.volume.note_disk(*await self._call(self.folder.measure))
         except OSError:
             # The disk need not rest for this: a folder that was removed is soon made again.
             self.volume.count_error()

@@ -73,7 +73,7 @@ class EvictionPolicy:
         self._by_number: dict[int, _Holding] = {}
         self._unplanned_bytes = 0
         self._began_at = now
-        self.pinned_blocks = self.pinned_bytes = 0
+        self.pinned_blocks = self.pinned_bytes = self._last_pinned = 0
 
         # By slot. It was fetched ahead of a read that has not come yet.
         self.prefetched = array("B")
@@ -191,7 +191,14 @@ class EvictionPolicy:
                 self.add(block, now)
 
     def any_pinned(self) -> Block | None:
-        return self._block_at(self._parked.index(PINNED)) if self.pinned_blocks else None
+        """Each search goes on from the last, or evicting millions would take quadratic time."""
+        if not self.pinned_blocks:
+            return None
+        try:
+            self._last_pinned = self._parked.index(PINNED, self._last_pinned)
+        except ValueError:
+            self._last_pinned = self._parked.index(PINNED)
+        return self._block_at(self._last_pinned)
 
     def note_read(self, block: Block, now: float, read: Expected | None, *, to_end: bool) -> None:
         slot = block.slot

@@ -19,6 +19,7 @@ from cacheproxy._daemon.blocks import StoredFile
 from cacheproxy._daemon.counters import Counters
 from cacheproxy._daemon.policy.freshness import LEASE_S
 from cacheproxy._daemon.store.files import BlockFiles
+from cacheproxy._daemon.store.folder import DiskRoom
 from cacheproxy._daemon.store.space import DiskSpace
 
 log = logging.getLogger(__name__)
@@ -82,6 +83,8 @@ class Volume:
         self._awaited: set[asyncio.Future[StoredFile | None]] = set()
         self._deletions: list[StoredFile] = []
         self._is_deleting = False
+        # Since the start. Only the loop adds to the deleted, and only the thread to the unlinked.
+        self._deleted_bytes = self._deleted_files = self._unlinked_bytes = self._unlinked_files = 0
         # Their deletion failed. They count as used space until a retry succeeds.
         self.undeleted: list[StoredFile] = []
         # Reads that were given up, and still hold a thread each.
@@ -151,6 +154,15 @@ class Volume:
         files = [file for some in self._deleted_while_open.values() for file in some]
         return sum(self.space.charge(file.url, file.length) for file in files)
 
+    def note_disk(self, room: DiskRoom, bookkeeping_bytes: int) -> None:
+        """Files that wait for the thread count as gone, or their room would be made again."""
+        room = room._replace(
+            free_bytes=room.free_bytes + self._deleted_bytes - self._unlinked_bytes
+        )
+        if (inodes := room.free_inodes) is not None:
+            room = room._replace(free_inodes=inodes + self._deleted_files - self._unlinked_files)
+        self.space.note_disk(room, bookkeeping_bytes)
+
     def new_id(self) -> int:
         return self._ids.new(self.space.subfolders)
 
@@ -201,6 +213,8 @@ class Volume:
         else:
             self.space.give_back(file.url, file.length)
         self._deletions.append(file)
+        self._deleted_bytes += self.space.charge(file.url, file.length)
+        self._deleted_files += 1
         self._has_work.set()
 
     def discard(self, file_id: int) -> None:
@@ -346,6 +360,8 @@ class Volume:
                 self.files.delete(file.file_id)
             except OSError as error:
                 errors[file.file_id] = error.with_traceback(None)
+            self._unlinked_bytes += self.space.charge(file.url, file.length)
+            self._unlinked_files += 1
             self._busy_since = time.monotonic()
         self._is_deleting = False
         # These writes were promised the room of those files.

@@ -6,7 +6,10 @@ import pytest
 
 from benchmarks.harness import replay
 from benchmarks.harness.replay import Replay
+from cacheproxy._daemon.blocks import Block
 from cacheproxy._daemon.policy import window
+from cacheproxy._daemon.policy.eviction import EvictionPolicy
+from cacheproxy._daemon.policy.keeping import PINNED
 
 
 def names(prefix, count):
@@ -143,3 +146,15 @@ def test_an_endless_manifest_forgets_what_was_read():
     assert plan.cursor.base > 30_000
     assert not plan.names("k0")
     assert plan.names("k69999")
+
+
+def test_the_search_for_a_pinned_victim_goes_on_from_the_last_and_misses_none():
+    blocks = [Block(slot, f"k{slot}", 1, slot=slot) for slot in range(4)]
+    policy, victims = EvictionPolicy(blocks.__getitem__, 0.0, planned=True), []
+    for newly_pinned in ([2, 3], [1], []):
+        for slot in newly_pinned:
+            policy.add(blocks[slot], 0.0)
+            policy.park(blocks[slot], PINNED, 0.0)
+        policy.remove(victim := policy.any_pinned())
+        victims.append(victim.slot)
+    assert (victims, policy.any_pinned()) == ([2, 3, 1], None)
