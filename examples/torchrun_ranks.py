@@ -4,7 +4,7 @@
     torchrun --standalone --nproc-per-node 2 examples/torchrun_ranks.py s3://bucket/train
 
 The ranks list the folder once and fetch each object once, although each epoch deals the objects
-out anew. On several nodes, run one daemon on each.
+out anew. On several nodes, put `cacheproxy run --peers auto` before torchrun on each.
 """
 
 import argparse

@@ -16,7 +16,7 @@ EXTRAS = {
     "fsspec": "fsspec/",
     "parquet": "_manifests/parquet.py",
     "tensorflow": "tensorflow/",
-    "torch": "torch/",
+    "torch": ("torch/", "_launch/members.py"),
 }
 
 

@@ -11,8 +11,9 @@ from contextlib import ExitStack, suppress
 from cacheproxy._cli.options import add_all_of_aws_option, add_json_option, add_proxy_option, note
 from cacheproxy._launch.activity import Activity, activity_between
 from cacheproxy._launch.command import run_command
-from cacheproxy._launch.environment import apply, redirect_clients
+from cacheproxy._launch.environment import apply, for_torchrun, redirect_clients
 from cacheproxy._launch.libraries import needing_libraries
+from cacheproxy._launch.members import ALONE, announce, awaits_members
 from cacheproxy._launch.running import Running
 from cacheproxy._launch.words import count, duration, size
 from cacheproxy._protocol.errors import CacheProxyError, InvalidRequestError
@@ -58,6 +59,10 @@ def run(args: argparse.Namespace) -> int:
         daemon, environment, all_of_aws=args.all_of_aws, is_temporary=True
     )
     apply(redirection.variables, environment)
+    if awaits_members(daemon):
+        # A daemon that an earlier job left has that job's members.
+        announce(daemon, by_slurm_only=True)
+        apply(for_torchrun(environment), environment)
     with ExitStack() as cleanup:
         if redirection.config_copy is not None:
             cleanup.callback(redirection.config_copy.unlink, missing_ok=True)
@@ -96,6 +101,8 @@ def _summarise(daemon: Running, *, as_json: bool) -> None:
     else:
         since = "" if after.instance == daemon.instance else "since the daemon restarted: "
         note(since + _summary(activity))
+        if awaits_members(after) and not after.status["cluster"]["peers"]:
+            note(ALONE)
 
 
 def _summary(activity: Activity) -> str:
@@ -104,8 +111,9 @@ def _summary(activity: Activity) -> str:
             return f"{size(activity.fetched_bytes)} fetched into the cache, and nothing read"
         return "the command read nothing through the cache"
     prefetched = f" ({activity.prefetched:,} prefetched)" if activity.prefetched else ""
+    from_peers = f"{size(activity.peer_bytes)} from peers, " if activity.peer_bytes else ""
     return (
         f"{count(activity.reads, 'read')}, hit rate {activity.hit_rate:.1%}{prefetched}, "
         f"{size(activity.saved_bytes)} saved, {size(activity.fetched_bytes)} fetched, "
-        f"waited {duration(activity.waited_s)}"
+        f"{from_peers}waited {duration(activity.waited_s)}"
     )

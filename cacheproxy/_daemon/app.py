@@ -15,6 +15,7 @@ from cacheproxy._daemon.config.table import SETTINGS, Settings
 from cacheproxy._daemon.origin.endpoints import locate
 from cacheproxy._daemon.origin.identity import check_named_credentials, identity_of
 from cacheproxy._daemon.origin.registry import endpoint_of, located
+from cacheproxy._daemon.peers.cluster import Membership
 from cacheproxy._daemon.server.connections import Connections, connection_limit
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.gcs.front import GcsFront
@@ -81,10 +82,15 @@ async def serving(
 
         own_ports = tuple(bound.getsockname()[1] for bound in tcp.values())
         fixed = await asyncio.to_thread(located, settings.service.with_own_ports(own_ports))
-        service = CacheService(fixed, clock)
+        urls = {port.name: url_of(s, secure=port in tls) for port, s in sockets.items()}
+        membership = Membership(
+            settings.peers, settings.advertise, urls["http"], settings.tls_cert, settings.token
+        )
+        service = CacheService(fixed, clock, membership if settings.peers else None)
         origin_access = await asyncio.to_thread(describe_origins, service.settings)
         await service.start()
         stack.push_async_callback(service.close)
+        service.join_cluster()
 
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         connections = Connections(connection_limit(descriptors))
@@ -94,7 +100,7 @@ async def serving(
             guards=Guards(connections, token=settings.token),
             history=History(service.counters),
             version=__version__,
-            addresses={port.name: url_of(s, secure=port in tls) for port, s in sockets.items()},
+            addresses=urls,
             origin_access=origin_access,
             certificate=certificate,
         )

@@ -68,6 +68,7 @@ class Contents:
         await self._load(url, may_glob)
         pattern, evicted = await self._pattern(url, may_glob), Evicted(0, 0)
         self._listings.forget(str(pattern.prefix) if pattern else "")
+        self._revalidator.on_news(None)
         # A check of one that is cached is met with it.
         pending = [text for text in self._revalidator.pending if text not in self._cache]
         async for urls in self._matches(url, pattern, pending):

@@ -9,6 +9,7 @@ from typing import Literal
 ReadResult = Literal["hit", "prefetched", "waited", "miss"]
 READ_RESULTS: tuple[ReadResult, ...] = ("hit", "prefetched", "waited", "miss")
 _NO_READS = dict.fromkeys(READ_RESULTS, 0)
+_NO_PEER_REQUESTS = dict.fromkeys(("answered", "declined", "failed"), 0)
 
 BUCKET_BOUNDS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
@@ -85,6 +86,16 @@ class OriginCounters:
 
 
 @dataclass(slots=True)
+class PeerCounters:
+    # This node's, by what came of them.
+    requests: dict[str, int] = field(default_factory=_NO_PEER_REQUESTS.copy)
+    fetched_bytes: int = 0
+    served_bytes: int = 0
+    # Requests of peers that wait here.
+    serving: int = 0
+
+
+@dataclass(slots=True)
 class Counters:
     reads: dict[ReadResult, int] = field(default_factory=_NO_READS.copy)
     # The bytes that those reads asked for.
@@ -101,6 +112,7 @@ class Counters:
     origins: defaultdict[str, OriginCounters] = field(
         default_factory=lambda: defaultdict(OriginCounters)
     )
+    peers: PeerCounters = field(default_factory=PeerCounters)
     evicted_blocks: int = 0
     evicted_pinned_blocks: int = 0
     evicted_bytes: int = 0

@@ -70,6 +70,8 @@ class Reloader:
         service.reconfigure(new.service)
         self.settings = replace(new, service=service.settings)
         context.guards.reconfigure(new.token, new.allow_hosts)
+        if service.cluster is not None:
+            service.cluster.reconfigure(new.token, new.tls_cert)
         if context.certificate is not None and certificate is not None:
             context.certificate.replace_by(certificate)
         self._tokens.add(new.token)

@@ -19,16 +19,21 @@ from cacheproxy._daemon.model import ListedObject, ListPage, ListQuery
 from cacheproxy._daemon.origin.base import Origin
 from cacheproxy._daemon.origin.client import Call, T
 from cacheproxy._daemon.origin.registry import Origins
+from cacheproxy._daemon.peers.cluster import Cluster, Membership
+from cacheproxy._daemon.policy.copies import Copies
 from cacheproxy._daemon.policy.freshness import Freshness
 from cacheproxy._daemon.policy.readahead import Runs
 from cacheproxy._daemon.prefetch.autowarm import AutoWarm
 from cacheproxy._daemon.prefetch.jobs import Jobs
+from cacheproxy._daemon.prefetch.rounds import Rounds
 from cacheproxy._daemon.prefetch.runner import Runner
 from cacheproxy._daemon.prefetch.scheduler import Scheduler
+from cacheproxy._daemon.prefetch.sharing import Sharing
 from cacheproxy._daemon.read.accounting import Accounting
 from cacheproxy._daemon.read.direct import Direct
 from cacheproxy._daemon.read.loans import Loans
 from cacheproxy._daemon.read.paths import Paths
+from cacheproxy._daemon.read.peers import PeerReader
 from cacheproxy._daemon.read.reader import Reader
 from cacheproxy._daemon.settings import ServiceSettings
 from cacheproxy._daemon.status import Usage
@@ -39,11 +44,19 @@ from cacheproxy._protocol.errors import OriginTimeoutError
 from cacheproxy._protocol.urls import STORES, ObjectUrl, bucket_of, parse_prefix
 
 _TICK_S = 1.0
+_SHARING_TICK_S = 0.1
 
 
 class CacheService:
-    def __init__(self, settings: ServiceSettings, clock: Callable[[], float] | None) -> None:
+    def __init__(
+        self,
+        settings: ServiceSettings,
+        clock: Callable[[], float] | None,
+        membership: Membership | None = None,
+    ) -> None:
         self.settings = settings
+        self.cluster: Cluster | None = None
+        self._membership = membership
         self.counters = Counters()
         self.clock = Clock(clock).now
         self._access = Access(settings.allow, settings.allow_write)
@@ -58,6 +71,9 @@ class CacheService:
         self._storage = await asyncio.to_thread(Storage, self.settings, self.counters, self.clock)
         await self._storage.open()
         self.blocks_folders = [disk.folder.blocks for disk in self._storage.disks]
+        if self._membership is not None:
+            parts = (self._storage.endpoints, freshness, self.counters.peers, self.clock)
+            self.cluster = await asyncio.to_thread(Cluster, self._membership, *parts)
         self._assemble(freshness)
         self.paths.loans.remove_stale_links()
         self._storage.load()
@@ -65,6 +81,14 @@ class CacheService:
         # Apart, so that a disk which hangs holds up no job's expiry.
         self._tasks.keep_running(self._tend_jobs, _TICK_S)
         self._tasks.keep_running(self._storage.keep_house, _TICK_S)
+
+    def join_cluster(self) -> None:
+        """After ``start``. Raises ``StartupError``."""
+        if self.cluster is not None:
+            self.cluster.start()
+            sharing = Sharing(self.cluster, self.jobs.scheduler.leases, self.clock)
+            self._tasks.keep_running(sharing.tell_owners, _SHARING_TICK_S)
+            self._tasks.keep_running(self.rounds.keep_house, _SHARING_TICK_S)
 
     async def close(self) -> None:
         self.jobs.close()
@@ -75,6 +99,8 @@ class CacheService:
         # Fills that are being written are as good as done.
         await self.cache.settle()
         await self._tasks.close()
+        if self.cluster is not None:
+            await self.cluster.close()
         self._fetcher.close()
         await self._storage.close()
         await self.origins.close()
@@ -142,7 +168,8 @@ class CacheService:
         self, prefix: ObjectUrl, objects: list[ListedObject], asked_at: float
     ) -> None:
         """Refresh or invalidate by a listing that was made elsewhere."""
-        await self._listings.learn(self.allow(prefix, "list"), objects, asked_at)
+        await self._listings.learn(allowed := self.allow(prefix, "list"), objects, asked_at)
+        self._listings.note_shown(allowed, objects)
 
     def usage(self) -> Usage:
         space, disks = self.cache.space, [disk.usage() for disk in self._storage.disks]
@@ -196,6 +223,16 @@ class CacheService:
         self.contents = Contents(
             settings, self._storage, access, revalidator, listings, reader, jobs, self.list_page
         )
+
+        if (cluster := self.cluster) is not None:
+            fetcher.cluster = listings.cluster = cluster
+            revalidator.on_news = cluster.note_news
+            cache.eviction.copies = Copies(cluster.owns)
+            self.rounds = Rounds(jobs, clock)
+            # With counters of its own, which nobody shows.
+            for_peers = Accounting(cache, scheduler, Counters(), clock)
+            sources = (cache, revalidator, fetcher, for_peers, Runs(), store)
+            self.peer_reader = PeerReader(*sources, finder, access)
 
         self.writes = Writer(origins, access, counters, cache, memory, revalidator, listings, clock)
         self.object_writes = ObjectWriter(self.writes, self.stat)

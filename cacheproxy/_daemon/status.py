@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 ManifestState = Literal["running", "done", "ahead", "full", "cancelled"]
+PeerState = Literal["connecting", "up", "slow", "down"]
 DiskState = Literal["ok", "failing", "hung", "missing"]
 
 
@@ -97,3 +98,24 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     reads: int
     waited_s: float
     idle_s: float
+
+
+class PeerStatus(Struct, frozen=True):
+    url: str
+    state: PeerState
+    # Why it is slow or down.
+    cause: str
+    # The stores and buckets that it takes from another origin, and that are not shared with it.
+    other_origins: list[str]
+
+
+class ClusterStatus(Struct, frozen=True, kw_only=True):
+    # As in ``--peers``.
+    members_from: str
+    advertise: str | None
+    # This daemon's entry, if it is among the members.
+    name: str | None
+    peers: list[PeerStatus]
+    requests: dict[str, int]
+    fetched_bytes: int
+    served_bytes: int

@@ -55,7 +55,11 @@ def estimate(
     files = dataset.objects * max(1, math.ceil(dataset.mean_bytes / BLOCK_BYTES))
     file_bytes = dataset.bytes / files + _FILE_OVERHEAD_BYTES
     needed_bytes = round(files * max(_DISK_UNIT_BYTES, file_bytes + _DISK_UNIT_BYTES / 2))
-    share = min(1.0, machine.cache_bytes / needed_bytes, machine.most_files / files)
+    share = min(
+        1.0,
+        machine.nodes * machine.cache_bytes / needed_bytes,
+        machine.nodes * machine.most_files / files,
+    )
 
     # The sample's reads are the dataset's in small, except that each stops after one block.
     best = speeds.best

@@ -12,6 +12,7 @@ from cacheproxy._doctor.estimates import USD_PER_GB_BETWEEN_REGIONS, Estimates
 from cacheproxy._doctor.machine import Machine
 from cacheproxy._doctor.probe import THROTTLED_SHARE, Speeds
 from cacheproxy._doctor.survey import Dataset
+from cacheproxy._launch.peers import troubles
 from cacheproxy._launch.words import count, duration, rate, size
 
 # What can hold an epoch back, from the hardest limit to the one that the cache removes.
@@ -164,9 +165,9 @@ def dataset_findings(dataset: Dataset, estimates: Estimates, machine: Machine) -
 
 
 def _does_not_fit(estimates: Estimates, machine: Machine) -> Finding:
-    wanted_gb = math.ceil(1.05 * estimates.needed_bytes / 1e9)
+    wanted_gb = math.ceil(1.05 * estimates.needed_bytes / machine.nodes / 1e9)
     flags, cures = [], []
-    if estimates.needed_bytes > machine.cache_bytes:
+    if estimates.needed_bytes > machine.nodes * machine.cache_bytes:
         if machine.room_bytes is None or wanted_gb * 1e9 <= 0.95 * machine.room_bytes:
             flags.append(f"--cache-size={wanted_gb}GB")
             cures.append(f"Give the cache {wanted_gb} GB.")
@@ -174,16 +175,16 @@ def _does_not_fit(estimates: Estimates, machine: Machine) -> Finding:
             flags.append("--cache-size=90%")
             cures.append(
                 f"Its disk has room for {size(machine.room_bytes)}: put --cache-dir on one with "
-                f"{wanted_gb} GB, or give each machine a fixed part of the data."
+                f"{wanted_gb} GB, or share the cache among more machines with --peers."
             )
-    if estimates.needed_files > machine.most_files:
-        flags.append(f"--max-blocks={math.ceil(1.05 * estimates.needed_files)}")
+    if estimates.needed_files > machine.nodes * machine.most_files:
+        flags.append(f"--max-blocks={math.ceil(1.05 * estimates.needed_files / machine.nodes)}")
         cures.append(f"Raise --max-blocks, since it takes {estimates.needed_files:,} files.")
     return Finding(
         "does_not_fit",
         f"The dataset does not fit. It needs {size(estimates.needed_bytes)} and the cache holds "
-        f"{size(machine.cache_bytes)}, so each epoch fetches {1 - estimates.cached_share:.0%} of "
-        "it again, and more without a manifest.",
+        f"{size(machine.nodes * machine.cache_bytes)}, so each epoch fetches "
+        f"{1 - estimates.cached_share:.0%} of it again, and more without a manifest.",
         " ".join(cures),
         tuple(flags),
     )
@@ -202,6 +203,12 @@ def machine_findings(machine: Machine) -> Iterator[Finding]:
             if is_crowded
             else "Read through cacheproxy's own client or datasets, which cost it less than "
             "single requests do, and raise --fill-workers if it is fetching.",
+        )
+    if machine.cluster and (found := troubles(machine.cluster)):
+        yield Finding(
+            "peers",
+            f"Not all of the cluster shares its cache: {'; '.join(found)}.",
+            "Until that is mended, more comes from the origin. No read fails for it.",
         )
     disk = machine.disk
     if disk and (disk.read_bytes_per_s < _SLOW_DISK_BYTES_PER_S or disk.seek_s > _SLOW_SEEK_S):

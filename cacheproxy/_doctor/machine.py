@@ -11,6 +11,7 @@ from cacheproxy._daemon.settings import ServiceSettings
 from cacheproxy._doctor.devices import IdleSsd, idle_ssd_beside
 from cacheproxy._doctor.disk import DiskSpeed, measure_disk, nearest_existing
 from cacheproxy._launch.activity import Activity, activity_between
+from cacheproxy._launch.peers import Cluster
 from cacheproxy._launch.running import Running
 
 
@@ -25,6 +26,13 @@ class Machine(Struct, kw_only=True):
     daemon_url: str | None
     # What the daemon did while we watched, before we loaded the machine ourselves.
     daemon: Activity | None
+    cluster: Cluster | None = None
+
+    @property
+    def nodes(self) -> int:
+        """Those that share the cache. Their disks are taken to be like this one."""
+        peers = self.cluster["peers"] if self.cluster else []
+        return 1 + sum(peer["state"] == "up" for peer in peers)
 
 
 def examine_machine(
@@ -69,6 +77,7 @@ def examine_machine(
         idle_ssd=idle_ssd,
         daemon_url=None if daemon is None else daemon.url,
         daemon=activity,
+        cluster=None if daemon is None else daemon.status.get("cluster"),
     )
 
 

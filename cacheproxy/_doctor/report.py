@@ -11,6 +11,7 @@ from cacheproxy._doctor.findings import Finding
 from cacheproxy._doctor.machine import Machine
 from cacheproxy._doctor.probe import Speeds
 from cacheproxy._doctor.survey import Dataset
+from cacheproxy._launch.peers import census
 from cacheproxy._launch.words import count, duration, rate, size, table
 from cacheproxy._protocol.urls import printable
 
@@ -49,6 +50,8 @@ def _machine(machine: Machine) -> Iterator[str]:
         yield _field("daemon", "not running")
     else:
         yield _field("daemon", f"{machine.daemon_url}, {machine.daemon.cpu_share:.0%} of a core")
+    if (cluster := machine.cluster) is not None:
+        yield _field("peers", f"{census(cluster)}; {size(cluster['fetched_bytes'])} fetched there")
 
 
 def _diagnosis(diagnosis: Diagnosis) -> Iterator[str]:

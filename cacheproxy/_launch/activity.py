@@ -23,6 +23,7 @@ class Activity:
     # Of one core.
     cpu_share: float
     cpu_wait_share: float
+    peer_bytes: int = 0
 
     @property
     def hit_rate(self) -> float | None:
@@ -50,6 +51,7 @@ def _totals(status: Status) -> dict[str, Any]:
         "read_bytes": sum(status["read_bytes"].values()),
         "saved_bytes": status["read_bytes"]["hit"],
         "fetched_bytes": sum(origin["fetched_bytes"] for origin in origins),
+        "peer_bytes": (status.get("cluster") or {}).get("fetched_bytes", 0),
         "origin_errors": sum(sum(origin["errors"].values()) for origin in origins),
         "waited_s": status["waited_s"],
         "cpu_s": status["cpu"]["used_s"],

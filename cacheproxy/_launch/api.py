@@ -30,7 +30,8 @@ def start(url: str | None = None, *, set_environment: bool = True, **settings: V
         set_environment: Put the variables of ``cacheproxy env`` in ``os.environ``, so that S3 and
             GCS clients that are made from now on, and child processes, use the daemon.
         settings: The flags of ``cacheproxy serve``, such as ``cache_size="100GB"`` or
-            ``allow_write=["s3://bucket/checkpoints/"]``.
+            ``allow_write=["s3://bucket/checkpoints/"]``. With ``peers="auto"``, call it on every
+            node: in a torchrun worker, a Ray task or a Slurm job.
 
     Raises:
         ConflictError: The running daemon has another origin, identity or access rules.
@@ -38,6 +39,7 @@ def start(url: str | None = None, *, set_environment: bool = True, **settings: V
     """
     with needing_libraries("cacheproxy.start()", "use Client()"):
         from cacheproxy._launch.ensure import ensure_daemon
+        from cacheproxy._launch.members import ALONE, announce, awaits_members
         from cacheproxy._launch.requested import RequestedSettings, flags_from_keywords
 
     with _one_at_a_time:
@@ -50,6 +52,8 @@ def start(url: str | None = None, *, set_environment: bool = True, **settings: V
         if "PYTHONPATH" in redirection.variables:
             # That variable reaches only the processes that start from now on.
             redirect_s3torchconnector()
+    if awaits_members(found.daemon) and not announce(found.daemon):
+        log.warning("cacheproxy: %s", ALONE)
     if found.started:
         log.info("%s", found.arrival)
     for warning in (*found.warnings, *redirection.warnings):

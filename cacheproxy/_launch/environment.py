@@ -102,6 +102,11 @@ def redirect_clients(
     return redirection
 
 
+def for_torchrun(environment: Mapping[str, str]) -> Variables:
+    """Those that have a torchrun worker tell the daemon of the other nodes."""
+    return {"PYTHONPATH": _python_path(environment), sitecustomize.FINDS_PEERS: "1"}
+
+
 def _redirect_s3(
     daemon: Running,
     front: str,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from cacheproxy._launch import peers
 from cacheproxy._launch.activity import Activity, Status, activity_between
 from cacheproxy._launch.running import Running
 from cacheproxy._launch.words import count, duration, rate, size, table
@@ -37,9 +38,22 @@ def overview(daemon: Running, before: Status) -> list[str]:
             ("bucket", f"{name} from {daemon.origin(name)}, as {daemon.identity(name)}")
             for name in daemon.buckets
         ),
+        *_peers(status.get("cluster"), total),
     ]
     lines = [printable(f"{name:<8} {text}") for name, text in fields]
     return [*lines, "", *_jobs(status["jobs"])] if status["jobs"] else lines
+
+
+def _peers(cluster: peers.Cluster | None, total: Activity) -> Iterator[tuple[str, str]]:
+    if cluster is not None:
+        yield "peers", peers.census(cluster)
+        yield from (("", trouble) for trouble in peers.troubles(cluster))
+        yield (
+            "bytes",
+            f"{size(total.saved_bytes)} from the disk, {size(total.peer_bytes)} from peers, "
+            f"{size(total.fetched_bytes)} from the origin; "
+            f"{size(cluster['served_bytes'])} to peers",
+        )
 
 
 def _cache(cache: dict[str, Any]) -> str:
@@ -68,9 +82,10 @@ def _reads(total: Activity) -> str:
 
 
 def _now(recent: Activity) -> str:
-    fetching = f"fetching {rate(recent.fetched_bytes / recent.seconds)}"
+    fetched_bytes = recent.fetched_bytes + recent.peer_bytes
+    fetching = f"fetching {rate(fetched_bytes / recent.seconds)}"
     if recent.hit_rate is None:
-        return fetching if recent.fetched_bytes else "idle"
+        return fetching if fetched_bytes else "idle"
     return (
         f"{recent.reads / recent.seconds:,.0f} reads/s, hit rate {recent.hit_rate:.1%}, "
         f"serving {rate(recent.read_bytes / recent.seconds)}, {fetching}"

@@ -174,6 +174,8 @@ def _flag_value(name: str, value: object) -> object:
         if not items and name == "allow":
             raise InvalidRequestError("allow is empty: list some prefixes, or leave it out")
         return items or None
+    if kind is values.PEERS and is_many and isinstance(value, Iterable):
+        return ",".join(map(str, value))
     if is_many:
         raise InvalidRequestError(f"{name.replace('-', '_')} is a list: give one value")
     if kind is values.SWITCH:

@@ -1,7 +1,6 @@
 """A daemon that is running, as its status describes it."""
 
 import errno
-import ipaddress
 import shlex
 import time
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ from cacheproxy._client.address import DEFAULT_URL, find_address
 from cacheproxy._client.client import Client
 from cacheproxy._launch.activity import Status
 from cacheproxy._protocol.access import access_of
+from cacheproxy._protocol.endpoints import is_loopback
 from cacheproxy._protocol.errors import DaemonUnavailableError
 
 _TIMEOUT_S = 30.0
@@ -91,7 +91,7 @@ class Running:
 
     @property
     def is_local(self) -> bool:
-        return not self.url.startswith("http") or _is_loopback(urlsplit(self.url).hostname)
+        return not self.url.startswith("http") or is_loopback(urlsplit(self.url).hostname)
 
     def front(self, name: str) -> str | None:
         """Where a client reaches the "s3" or "gcs" protocol. None unless that is on a TCP port."""
@@ -109,7 +109,7 @@ class Running:
         ):
             # By the name that reached the daemon, which its certificate and its Host check know.
             return f"{self.url.rpartition(':')[0]}:{parts.port}"
-        return url if self.is_local or not _is_loopback(parts.hostname) else None
+        return url if self.is_local or not is_loopback(parts.hostname) else None
 
 
 def is_listening(url: str) -> bool:
@@ -119,10 +119,3 @@ def is_listening(url: str) -> bool:
     except OSError as error:
         return error.errno not in _NOBODY_LISTENS
     return True
-
-
-def _is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False

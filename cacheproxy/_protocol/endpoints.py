@@ -1,5 +1,6 @@
 """Whether two endpoint URLs name the same store. It asks no server and no resolver."""
 
+import ipaddress
 import re
 from urllib.parse import urlsplit
 
@@ -13,6 +14,13 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 def is_same_store(one: str, other: str) -> bool:
     return _normalised(one) == _normalised(other)
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
 
 
 def shown_endpoint(endpoint: str) -> str:

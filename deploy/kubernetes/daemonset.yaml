@@ -1,4 +1,5 @@
 # One daemon on each node, on its local SSD, shared by the node's pods and outliving them.
+# Together they make one cache.
 # It needs the Secret "cacheproxy-token". See docs/deploy.md.
 apiVersion: v1
 kind: ServiceAccount
@@ -51,6 +52,7 @@ spec:
             - {name: CACHEPROXY_GCS_LISTEN, value: "off"}
             - {name: CACHEPROXY_METRICS_LISTEN, value: "0.0.0.0:8473"}
             - {name: CACHEPROXY_TOKEN_FILE, value: /etc/cacheproxy/token}
+            - {name: CACHEPROXY_PEERS, value: "dns:cacheproxy-peers:8470"}
             - {name: CACHEPROXY_ALLOW_HOST, value: "cacheproxy,*.svc,*.svc.cluster.local"}
           ports:
             - {name: http, containerPort: 8470}
@@ -98,3 +100,28 @@ spec:
   ports:
     - {name: http, port: 8470, targetPort: http}
     - {name: s3, port: 8471, targetPort: s3}
+---
+# The daemons find each other by this name.
+apiVersion: v1
+kind: Service
+metadata:
+  name: cacheproxy-peers
+spec:
+  clusterIP: None
+  selector: {app.kubernetes.io/name: cacheproxy}
+  ports:
+    - {name: http, port: 8470, targetPort: http}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: cacheproxy
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: cacheproxy}
+  policyTypes: [Ingress]
+  ingress:
+    # The other daemons and the trainers, which are in this namespace.
+    - from: [{podSelector: {}}]
+      ports: [{port: http}, {port: s3}]
+    - ports: [{port: metrics}]

@@ -80,3 +80,11 @@ groups:
         annotations:
           summary: A guard keeps refusing requests.
           description: A client is set up wrongly, or someone is probing. The log has the address.
+
+      - alert: CacheproxyPeersUnavailable
+        expr: sum by (job, instance) (cacheproxy_peers{state=~"slow|down"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The daemon does without some of its peers.
+          description: Their share comes from the origin again. cacheproxy status gives the cause.

@@ -184,3 +184,22 @@ tests:
         exp_samples:
           - labels: 'ALERTS{alertname="CacheproxyRequestsRefused", alertstate="firing", severity="warning", job="cacheproxy", instance="sick", guard="token"}'
             value: 1
+
+  - name: CacheproxyPeersUnavailable
+    interval: 1m
+    input_series:
+      - series: 'cacheproxy_peers{job="cacheproxy", instance="sick", state="down"}'
+        values: 1x30
+      - series: 'cacheproxy_peers{job="cacheproxy", instance="well", state="down"}'
+        values: 0x9 1x3 0x20
+      - series: 'cacheproxy_peers{job="cacheproxy", instance="well", state="up"}'
+        values: 3x30
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 9m
+        exp_samples: []
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 12m
+        exp_samples:
+          - labels: 'ALERTS{alertname="CacheproxyPeersUnavailable", alertstate="firing", severity="warning", job="cacheproxy", instance="sick"}'
+            value: 1

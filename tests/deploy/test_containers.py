@@ -17,7 +17,7 @@ from tests.support.programs import ROOT
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 RESOURCES = {
-    resource["kind"]: resource
+    "Headless" if resource.get("spec", {}).get("clusterIP") else resource["kind"]: resource
     for path in sorted(DEPLOY.glob("kubernetes/*.yaml"))
     for resource in yaml.safe_load_all(path.read_text())
 }
@@ -85,6 +85,19 @@ def test_the_daemonset_answers_to_its_services_names(tmp_path):
     name = RESOURCES["Service"]["metadata"]["name"]
     for host in (name, f"{name}.ml.svc:8470", f"{name}.ml.svc.cluster.local:8471"):
         assert host in hosts
+
+
+def test_the_daemonsets_daemons_find_and_admit_each_other(tmp_path):
+    container, settings = daemon_in("DaemonSet", tmp_path)
+    service, policy = RESOURCES["Headless"], RESOURCES["NetworkPolicy"]["spec"]
+    labels = RESOURCES["DaemonSet"]["spec"]["template"]["metadata"]["labels"]
+    assert settings.peers == (f"dns:{service['metadata']['name']}:{settings.listen.port}",)
+    assert service["spec"]["selector"] == policy["podSelector"]["matchLabels"] == labels
+    admitted = {
+        port["port"]: rule.get("from") for rule in policy["ingress"] for port in rule["ports"]
+    }
+    assert set(admitted) == {port["name"] for port in container["ports"]}
+    assert admitted["http"] == admitted["s3"] == [{"podSelector": {}}]
 
 
 def test_the_compose_file_fits_its_schema():

@@ -20,7 +20,7 @@ OUTCOMES = {
     "managed-job": (None, ["24 objects, "]),
     "own-dataset": ("torch", ["24 images"]),
     "pytorch": ("torch", ["missing_key", "step 3: loss", "hit rate", "trainer"]),
-    "several-nodes": ("torch", ["epoch 1: 24 images"]),
+    "several-nodes": ("torch", ["epoch 1: 24 images", "from peers"]),
     "slow": (None, ["not reading", 'result="miss"', "Bottleneck"]),
     "tensorflow": ("tensorflow", ["Epoch 2/2"]),
 }

@@ -13,13 +13,31 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import google_crc32c
+from msgspec import msgpack
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from cacheproxy._daemon.blocks import StoredFile
 from cacheproxy._daemon.model import ObjectInfo
 from cacheproxy._daemon.origin.answer import Answer
 from cacheproxy._daemon.origin.sweep import Sweep
+from cacheproxy._daemon.peers.members import slurm_hosts
+from cacheproxy._daemon.peers.messages import (
+    FROM_OWNER,
+    TO_OWNER,
+    Ask,
+    Beat,
+    Decline,
+    GarbledError,
+    Hello,
+    More,
+    Piece,
+    Share,
+    Withdraw,
+    is_sound,
+)
 from cacheproxy._daemon.server.conditions import Conditions
+from cacheproxy._daemon.server.headers import version_lines
 from cacheproxy._daemon.server.native.documents import Document, check_entries
 from cacheproxy._daemon.server.native.manifests import Post
 from cacheproxy._daemon.server.s3.chunks import ChunkDecoder
@@ -31,8 +49,9 @@ from cacheproxy._protocol.errors import (
     InvalidRequestError,
     PreconditionFailedError,
     RangeNotSatisfiableError,
+    StartupError,
 )
-from cacheproxy._protocol.limits import MAX_KEY_BYTES
+from cacheproxy._protocol.limits import MAX_KEY_BYTES, MAX_PEERS
 from cacheproxy._protocol.ranges import parse_range
 from cacheproxy._protocol.urls import parse_url, path_of, url_from_path
 
@@ -201,6 +220,30 @@ def origin_answers(data: bytes) -> None:
             assert await parse(method, _slices(data)) == await parse(method, [data[1:]])
 
     asyncio.run(compare())
+
+
+def _packed(*batch) -> bytes:
+    return msgpack.encode(batch)
+
+
+@target(
+    _packed(Hello("a", None, {"s3": "x"}), Ask(1, "s3://data/k", 0, None, ("v", 9), 1.5), More(1)),
+    _packed(Share(1, 0.5, [(0, "s3://data/k"), (1, ("s3://data/k", 0, 9))], True), Withdraw(1)),
+    _packed(Piece(1, b"body", True, ObjectInfo(4, "v", '"v"', 1e9)), Decline(2), Beat([3])),
+)
+def peer_messages(data: bytes) -> None:
+    """A batch is refused, or holds what the index and a front can take. Its checksum is made."""
+    for parser in (TO_OWNER, FROM_OWNER):
+        with suppress(GarbledError):
+            for message in parser.parse(data + google_crc32c.value(data).to_bytes(4)):
+                if (info := getattr(message, "info", None)) and is_sound(info):
+                    assert version_lines(info).count("\n") <= 5
+
+
+@target(b"gpu[08-11,20],login", b"r[1-2]n[3-4]")
+def slurm_lists(data: bytes) -> None:
+    with suppress(StartupError):
+        assert len(slurm_hosts({"SLURM_NODELIST": _text(data)})) <= MAX_PEERS
 
 
 SOUND_BLOCK = b"123456789"

@@ -9,6 +9,8 @@ import pytest
 
 from cacheproxy import Client
 from cacheproxy._demo.processes import daemon_process
+from tests.cluster.nodes import cluster_of, flags_of, free_urls
+from tests.support.daemons import eventually
 from tests.support.programs import ROOT, require_environment
 
 HERE = Path(__file__).parent
@@ -89,3 +91,13 @@ def test_a_released_daemon_s_folder_opens_with_no_byte_fetched_again(
     with daemon_process(*place) as daemon:
         assert Client(daemon.url).read_many(urls) == expected
     assert bucket.count() == 0
+
+
+def test_a_released_daemon_among_the_peers_fails_no_read(
+    release, bucket, bodies, start_daemon, tmp_path
+):
+    [own] = free_urls(1)
+    with daemon_process(tmp_path / "old", bucket.endpoint, env={"PYTHONPATH": str(release)}) as old:
+        daemon = start_daemon(*flags_of(own, [own, old.url]))
+        assert Client(daemon.url).read_many(map(bucket.url, bodies)) == list(bodies.values())
+        assert "earlier release" in eventually(lambda: cluster_of(daemon)["peers"][0]["cause"])

@@ -25,6 +25,7 @@ _PASSWORD = re.compile(r"[^/]*@")
 _TYPO_LIKENESS = 0.85
 # The index has a byte for a block's disk.
 _MOST_CACHE_DIRS = 256
+_FOR_PEERS = values.Address("0.0.0.0", 8470)
 _EXAMPLE_TABLE = '[buckets."s3://bucket"]'
 
 
@@ -85,6 +86,8 @@ def load_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> 
     if isinstance(fields[Settings].get("listen"), Path):
         # A port that every user can reach would undo the socket's mode.
         fields[Settings] = {"s3_listen": None, "gcs_listen": None, **fields[Settings]}
+    if "peers" in given and "token-file" in given:
+        fields[Settings].setdefault("listen", _FOR_PEERS)
     settings = Settings(service=service, **fields[Settings])
     _check_exposure(settings, given)
     return settings
@@ -106,6 +109,10 @@ def _config_path(flag: str | None, environment: Mapping[str, str]) -> str | None
 def _check_exposure(settings: Settings, given: Mapping[str, _Given]) -> None:
     if settings.tls_key is not None and settings.tls_cert is None:
         raise InvalidRequestError(f"{given['tls-key'].source} needs a certificate: give --tls-cert")
+    if settings.advertise is not None and not settings.peers:
+        raise InvalidRequestError(f"{given['advertise'].source} is for a cluster: give --peers")
+    if settings.peers and isinstance(settings.listen, Path):
+        raise InvalidRequestError(f"{given['peers'].source} needs a port: give --listen HOST:PORT")
     for name, address in settings.beyond_loopback().items():
         if settings.token is None:
             with _blaming(given[name].source, given[name].texts[0]):
@@ -235,6 +242,8 @@ def _texts(setting: Setting, value: object, source: str) -> list[str]:
         raise InvalidRequestError(f"{source} is not text: write a path in quotes")
     if not isinstance(value, list):
         return [str(value).lower() if isinstance(value, bool) else str(value)]
+    if setting.kind is values.PEERS:
+        return [",".join(map(str, value))]
     if not setting.kind.separator:
         raise InvalidRequestError(f"{source} is a list: give one value")
     if not value and setting.name == "allow":

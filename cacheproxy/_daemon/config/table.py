@@ -24,6 +24,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     tls_key: Path | None = None
     token: str | None = None
     allow_hosts: tuple[str, ...] = ()
+    peers: tuple[str, ...] = ()
+    advertise: str | None = None
     drain_s: float = 10.0
     log_level: str = "info"
     log_format: str = "text"
@@ -152,6 +154,12 @@ SECTIONS: dict[str, tuple[Setting, ...]] = {
                 "also answer to this host name; repeatable", "none"),
         Setting("group-access", "group_access", values.SWITCH,
                 "let the daemon's group read cached files directly, which bypasses --allow"),
+    ),
+    "Cluster": (
+        Setting("peers", "peers", values.PEERS,
+                "share one cache: all daemons' URLs with commas, dns:NAME:PORT, or auto", "none"),
+        Setting("advertise", "advertise", values.MEMBER,
+                "this daemon's own entry among the peers", "the one at which it finds itself"),
     ),
     "Freshness": (
         Setting("ttl", "ttl_s", values.DURATION,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from cacheproxy._protocol.errors import InvalidRequestError
+from cacheproxy._protocol.limits import MAX_PEERS
 from cacheproxy._protocol.sizes import BYTES_PER, show_size
 from cacheproxy._protocol.urls import parse_prefix
 
@@ -140,6 +141,34 @@ def _endpoint(text: str) -> str:
     raise ValueError("write a URL such as http://127.0.0.1:9000, with no user, password or query")
 
 
+def _member(text: str) -> str:
+    """One spelling for each, since all nodes must hash the same text."""
+    cure = "write a daemon's URL, such as http://10.0.0.1:8470"
+    text = _matching(
+        r"https?://([a-z0-9_.-]{1,253}|\[[0-9a-f:.]+\]):[0-9]{1,5}/?", text.lower(), cure
+    )
+    with suppress(ValueError):
+        if urlsplit(text).port:
+            return text.removesuffix("/")
+    raise ValueError(cure)
+
+
+def member_urls(texts: list[str]) -> tuple[str, ...]:
+    if len(texts) > MAX_PEERS:
+        raise ValueError(f"list at most {MAX_PEERS:,} daemons")
+    return tuple(map(_member, texts))
+
+
+def _peers(text: str) -> tuple[str, ...]:
+    text = text.strip().lower()
+    by_name = re.fullmatch(r"dns:([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?:([0-9]{1,5})", text)
+    if text == "auto" or (by_name and 0 < int(by_name[2]) <= 65_535):
+        return (text,)
+    if not text.startswith("http"):
+        raise ValueError("write auto, dns:NAME:PORT, or all the daemons' URLs with commas")
+    return member_urls(re.findall(r"[^,\s]+", text))
+
+
 def _prefix(text: str) -> str:
     try:
         return str(parse_prefix(text))
@@ -211,6 +240,8 @@ ADDRESS = Kind("ADDRESS", _address)
 ADDRESS_OR_OFF = Kind("ADDRESS", _address_or_off, lambda address: str(address or "off"))
 MODE = Kind("MODE", _mode, "{:o}".format)
 HOSTS = Kind("NAME", _host, separator=re.compile(r"[,\s]+"))
+MEMBER = Kind("URL", _member)
+PEERS = Kind("LIST", _peers, ",".join)
 ENDPOINT = Kind("URL", _endpoint)
 # A key may hold commas and spaces, so only those before another URL separate.
 PREFIXES = Kind("PREFIX", _prefix, separator=re.compile(r"[,\s]+(?=[A-Za-z0-9]+://)"))

@@ -28,12 +28,14 @@ from cacheproxy._daemon.origin.client import OriginClient
 from cacheproxy._daemon.origin.refusals import changed
 from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.origin.transfer import Transfer
+from cacheproxy._daemon.peers.cluster import Cluster
 from cacheproxy._daemon.policy.eviction import Priority
 from cacheproxy._daemon.tasks import Tasks, is_out_of_memory, shareable
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import (
     AccessDeniedError,
     CacheProxyError,
+    IntegrityError,
     NotFoundError,
     ObjectChangedError,
 )
@@ -62,6 +64,7 @@ class Fetcher:
     def __post_init__(self) -> None:
         self.verifier = Verifier(self._cache, self._revalidator, self.origins, self._held)
         self.workers = Workers(self.origins, self._cache.volume, self.memory)
+        self.cluster: Cluster | None = None
         # By object and block.
         self._fills: dict[tuple[CachedObject, int], list[Fill]] = {}
         self._lingering: dict[Fill, asyncio.TimerHandle] = {}
@@ -168,6 +171,8 @@ class Fetcher:
             return changed(url)
         if isinstance(error, AccessDeniedError):
             self._revalidator.distrust(cached)
+        if isinstance(error, IntegrityError) and self.cluster and cached.size > BLOCK_BYTES:
+            self.cluster.note_spoiled(cached.url)
         return shareable(error)
 
     def let_go(self, fill: Fill, *, to_end: bool) -> None:
@@ -236,6 +241,9 @@ class Fetcher:
         client, result, after = self.origins.client(url), None, None
         if transfer is not None:
             result = await run_fill(transfer, known, fill.span, on_bytes)
+        elif self.cluster and (peer := await self.cluster.fetch(client, url, known, fill.span)):
+            with closing(peer):
+                result = await run_fill(peer, known, fill.span, on_bytes)
         elif self._suits_a_worker(fill):
             result = await self._in_a_worker(client, fill)
             after = client.no_failures(1 - WORKERS_SHARE_OF_DEADLINE)

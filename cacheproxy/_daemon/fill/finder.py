@@ -27,6 +27,7 @@ from cacheproxy._daemon.origin.client import OriginClient
 from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.origin.transfer import Transfer
 from cacheproxy._daemon.policy.eviction import Priority
+from cacheproxy._daemon.policy.freshness import LONG_AGO
 from cacheproxy._daemon.tasks import Tasks, ends_within, shareable
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import (
@@ -66,6 +67,12 @@ class Extent(NamedTuple):
     # Only its start is needed, but that is likely to be all of it.
     may_be_all: bool = False
 
+    @property
+    def bounds(self) -> tuple[int, int | None]:
+        # The answer to a range has no checksum, which would cost a small object a second request.
+        # If the object proves large, the answer is dropped after the wanted blocks.
+        return self.span.start, None if self.at_once or self.may_be_all else self.span.stop
+
 
 class Found(NamedTuple):
     cached: CachedObject
@@ -92,6 +99,7 @@ class Finder:
         job_began_at: float | None = None,
         *,
         recheck: bool = False,
+        is_for_peer: bool = False,
     ) -> Found:
         arrived_at = self._clock()
         if self._recovery.is_loading:
@@ -104,17 +112,21 @@ class Finder:
         else:
             not_before = job_began_at or arrived_at - self._origins.settings.ttl_s
             if self._has_what_is_wanted(text, extent) and text not in self._revalidator.pending:
-                await self._bulk.wait_for(url)
+                await self._bulk.wait_for(url, is_for_peer=is_for_peer)
                 if (cached := self._revalidator.lookup(text, arrived_at, job_began_at)) is not None:
                     return Found(cached)
         fetch: ReadResult | None = None
         deadline_s, began_at = self._origins.settings.read_deadline_s, time.monotonic()
         patience_s: float | None = None
         while True:
-            check = self._revalidator.to_share(text, not_before, may_be_older=not recheck)
+            check = self._revalidator.to_share(
+                text, not_before, may_be_older=not recheck, is_for_peer=is_for_peer
+            )
             is_own = check is None
             if check is None:
                 check, work = self._ask(url, text, extent)
+                if self._fetcher.cluster is not None and not is_for_peer:
+                    check.peer_since = self._peer_since(text, extent, not_before, recheck)
                 if extent is not None and extent.reservation.ahead and extent.at_once:
                     # No client can cancel a prefetch, so it needs no second task.
                     await work
@@ -130,7 +142,12 @@ class Finder:
                     fetch = "miss" if is_own else "waited"
                 # A contradicted answer is only for those who were waiting when it was asked.
                 needed_since = not_before if check.cached.checked_at else arrived_at
-                if check.asked_at >= needed_since:
+                if check.is_aged and not recheck:
+                    # A peer's check holds for just as long as one of our own would have.
+                    if self._revalidator.lookup(text, arrived_at, job_began_at) is check.cached:
+                        return Found(check.cached, fetch)
+                    not_before, recheck = arrived_at, True
+                elif check.asked_at >= needed_since:
                     return Found(check.cached, fetch)
             elif check.error is not None:
                 is_final = is_own or check.asked_at >= arrived_at
@@ -202,6 +219,8 @@ class Finder:
                     unfinished[text] = None
                     continue
                 info = result.info
+                if self._fetcher.cluster is not None:
+                    self._fetcher.cluster.note_source(text)
                 if self._take(text, checks[text], result, use_of(text), now):
                     sizes.append(info.size)
                 else:
@@ -235,6 +254,16 @@ class Finder:
             extent = None
         check = self._revalidator.begin(text, self._clock(), wants_body=extent is not None)
         return check, self._run(url, text, check, extent)
+
+    def _peer_since(
+        self, text: str, extent: Extent | None, not_before: float, recheck: bool
+    ) -> float | None:
+        cluster, cached = self._fetcher.cluster, self._cache.get(text)
+        start = 0 if extent is None else extent.span.start
+        if cluster is None or cluster.owns(text, start):
+            return None
+        since = LONG_AGO if cluster.is_immutable(text) and not recheck else not_before
+        return since if cached is None else max(since, cached.checked_at)
 
     def _has_what_is_wanted(self, text: str, extent: Extent | None) -> bool:
         cached = self._cache.get(text)
@@ -275,7 +304,7 @@ class Finder:
         """Ask until nothing that was seen meanwhile contradicts the answer."""
         for asks_left in range(_MOST_ASKS - 1, -1, -1):
             try:
-                info, transfer = await self._request(url, extent)
+                info, transfer = await self._request(url, check, extent)
             except NotFoundError:
                 if not asks_left or check.conflicts <= {ABSENT}:
                     raise
@@ -287,23 +316,38 @@ class Finder:
                     break
                 if transfer is not None:
                     transfer.close()
-            check.asked_at = self._clock()
+            check.asked_at, check.peer_since, check.is_aged = self._clock(), None, False
             check.conflicts.clear()
         return info, transfer
 
     async def _request(
-        self, url: AllowedUrl, extent: Extent | None
+        self, url: AllowedUrl, check: PendingCheck, extent: Extent | None
     ) -> tuple[ObjectInfo, Transfer | None]:
-        if extent is not None:
-            # The answer to a range has no checksum, which would cost a small object a second
-            # request. If the object proves large, the answer is dropped after the wanted blocks.
-            end = None if extent.at_once or extent.may_be_all else extent.span.stop
-            with suppress(RangeNotSatisfiableError):
-                transfer = await Transfer.begin(
-                    self._origins.client(url), url, extent.span.start, end
-                )
-                return transfer.info, transfer
-        return await self._origins.client(url).stat(url), None
+        client, cluster = self._origins.client(url), self._fetcher.cluster
+        if cluster is None:
+            return await _from_origin(client, url, extent)
+        start, end = (0, 0) if extent is None else extent.bounds
+        since = check.peer_since
+        if since is None or not (peer := await cluster.check(client, url, start, end, since)):
+            try:
+                return await _from_origin(client, url, extent)
+            finally:
+                cluster.note_source(str(url))
+        check.asked_at, check.is_aged = peer.checked_at, peer.checked_at < check.asked_at
+        if extent is not None and start < max(1, peer.info.size):
+            return peer.info, peer
+        peer.close()
+        return peer.info, None
+
+
+async def _from_origin(
+    client: OriginClient, url: AllowedUrl, extent: Extent | None
+) -> tuple[ObjectInfo, Transfer | None]:
+    if extent is not None:
+        with suppress(RangeNotSatisfiableError):
+            transfer = await Transfer.begin(client, url, *extent.bounds)
+            return transfer.info, transfer
+    return await client.stat(url), None
 
 
 def _spans(extent: Extent, size: int) -> list[range]:

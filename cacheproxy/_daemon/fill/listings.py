@@ -14,6 +14,7 @@ from cacheproxy._daemon.fill.listing_cache import ListingCache
 from cacheproxy._daemon.fill.revalidator import Revalidator
 from cacheproxy._daemon.model import ListedObject, ListPage, ListQuery
 from cacheproxy._daemon.origin.registry import Origins
+from cacheproxy._daemon.peers.cluster import Cluster
 from cacheproxy._daemon.policy import bulk
 from cacheproxy._daemon.policy.freshness import Freshness
 from cacheproxy._daemon.tasks import Tasks
@@ -23,6 +24,8 @@ _MOST_BULK_LISTINGS = 4
 _MOST_BUCKETS = 1024
 # Past this age a bulk listing holds up nobody: a request of one's own is quicker.
 _BULK_PATIENCE_S = 2.0
+# A peer that is kept waiting for a second fetches the whole object from the origin.
+_PATIENCE_FOR_PEERS_S = 0.4
 
 
 @dataclass(eq=False)
@@ -36,12 +39,14 @@ class Listings:
     def __post_init__(self) -> None:
         self._kept = ListingCache()
         self._forgotten_at = 0.0
+        self.cluster: Cluster | None = None
 
     async def page(self, prefix: AllowedUrl, query: ListQuery) -> ListPage:
         if (page := self._kept.get(query)) is not None:
             return page
         text, asked_at = str(prefix), self._clock()
         page, _ = await self.fetch(prefix, query)
+        self.note_shown(prefix, page.objects)
         is_keepable = self._freshness.is_immutable(text) and asked_at > self._forgotten_at
         # An empty listing is like a 404, which is never remembered. A write in doubt may yet land.
         is_keepable = is_keepable and bool(page.objects or page.prefixes)
@@ -61,6 +66,12 @@ class Listings:
             await self._recovery.look_up(root + listed.key for listed in objects)
         learn = self._revalidator.observe_listed
         return sum(learn(root + listed.key, listed.info, asked_at) for listed in objects)
+
+    def note_shown(self, prefix: AllowedUrl, objects: list[ListedObject]) -> None:
+        """To a client, which must then get no older version from a peer."""
+        if self.cluster is not None:
+            root = str(prefix._replace(key=""))
+            self.cluster.note_listed(root + listed.key for listed in objects)
 
     def forget(self, prefix: str) -> None:
         """Drop the pages that could show a key with this prefix."""
@@ -112,13 +123,16 @@ class BulkRevalidation:
         listing.askers = max(listing.askers, askers)
         return listing.is_before(url) and listing.patience_s > 0
 
-    async def wait_for(self, url: AllowedUrl) -> None:
+    async def wait_for(self, url: AllowedUrl, *, is_for_peer: bool = False) -> None:
         """Note that a cached object needs a check, and wait if a listing is about to give it."""
         if (listing := self._listing_for(url)) is None:
             return
         listing.askers += 1
+        patience_s = listing.patience_s
+        if is_for_peer:
+            patience_s -= _BULK_PATIENCE_S - _PATIENCE_FOR_PEERS_S
         with suppress(TimeoutError):
-            async with asyncio.timeout(listing.patience_s):
+            async with asyncio.timeout(patience_s):
                 while listing.is_before(url):
                     await listing.moved.wait()
 

@@ -32,6 +32,10 @@ class PendingCheck:
 
     asked_at: float
     wants_body: bool
+    # A peer may answer, by a check of its own since then. With None, only the origin may.
+    peer_since: float | None = None
+    # A peer has, by an earlier check. ``asked_at`` is then the time of that.
+    is_aged: bool = False
     conflicts: set[str] = field(default_factory=set)
     has_ended: bool = False
     # Most have no waiter but the one who asked.
@@ -53,6 +57,8 @@ class Revalidator:
         self.in_doubt: dict[str, float] = {}
         # Told of each cached version that proves replaced or deleted.
         self.on_change: Callable[[CachedObject], None] = lambda cached: None
+        # Told when something is learned of a key, or with None of any, that the index forgets.
+        self.on_news: Callable[[str | None], None] = lambda url: None
         self._cache = cache
         self._freshness = freshness
         self._counters = counters
@@ -78,8 +84,12 @@ class Revalidator:
         self.pending.setdefault(url, []).append(check)
         return check
 
-    def to_share(self, url: str, not_before: float, *, may_be_older: bool) -> PendingCheck | None:
+    def to_share(
+        self, url: str, not_before: float, *, may_be_older: bool, is_for_peer: bool = False
+    ) -> PendingCheck | None:
         for check in reversed(self.pending.get(url, ())):
+            if is_for_peer and check.peer_since is not None:
+                continue  # It may be waiting for that very peer.
             # An older GET still brings the bytes, which a cheaper check can then confirm.
             is_of_use = check.asked_at >= not_before or (may_be_older and check.wants_body)
             # A GET that is contradicted asks again, which is cheaper than a second one now.
@@ -171,13 +181,16 @@ class Revalidator:
         if self._cache.is_current(cached):
             self._counters.invalidations += cached.has_blocks
             self.on_change(cached)
+            self.on_news(cached.url)
             self._cache.drop(cached)
 
     def distrust(self, cached: CachedObject) -> None:
         """Keep its bytes, and ask the origin before serving them again."""
         self._cache.note_check(cached, 0.0)
+        self.on_news(cached.url)
 
     def forget(self, url: str) -> None:
+        self.on_news(url)
         self.note_conflict(url, UNKNOWN)
         self._cache.forget(url)
 

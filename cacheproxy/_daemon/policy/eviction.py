@@ -19,6 +19,7 @@ from itertools import compress, count
 from cacheproxy._daemon.blocks import Block
 from cacheproxy._daemon.columns import grow, widened
 from cacheproxy._daemon.model import Entry
+from cacheproxy._daemon.policy.copies import Copies
 from cacheproxy._daemon.policy.due import Due
 from cacheproxy._daemon.policy.keeping import FREE, PINNED
 from cacheproxy._daemon.policy.plan import Expected, Job, Plan
@@ -74,6 +75,8 @@ class EvictionPolicy:
         self._unplanned_bytes = 0
         self._began_at = now
         self.pinned_blocks = self.pinned_bytes = 0
+        # In a cluster.
+        self.copies: Copies | None = None
 
         # By slot. It was fetched ahead of a read that has not come yet.
         self.prefetched = array("B")
@@ -107,7 +110,7 @@ class EvictionPolicy:
             return job.expect(read, index)
         nearest = since = None
         for job in self.jobs.values():
-            if job.speculative or (found := job.expect(read, index)) is None:
+            if job.speculative or job.is_for_peers or (found := job.expect(read, index)) is None:
                 continue
             # The read may be a re-run's, beside a dead job's lease. So the latest job wins a
             # tie, and its freshness holds whichever is nearest.
@@ -150,6 +153,8 @@ class EvictionPolicy:
             self._place(block, now, job, read)
         else:
             self._attach(block, self._holdings[job], first_use)
+        if self.copies is not None and not prefetched:
+            self.copies.note_read(block)
 
     def restore(self, slots: range, places: "array[int]", size: int) -> None:
         """Take in new slots of ``size`` bytes together, by their rising ``places`` at a stop."""
@@ -171,6 +176,8 @@ class EvictionPolicy:
             job.note_loss(block, for_room=for_room)
 
     def remove(self, block: Block) -> None:
+        if self.copies is not None:
+            self.copies.remove(block)
         if self._parked[block.slot]:
             self._set_parked(block, FREE)
             return
@@ -206,6 +213,8 @@ class EvictionPolicy:
         elif not (self._holders[slot] and self._planned):
             self._lru.remove(slot)
             self._lru.add_newest(slot)
+        if self.copies is not None:
+            self.copies.note_read(block)
         if read is None or not to_end:
             return
         job, holding = read.plan.job, self._by_number.get(self._holders[slot])
@@ -250,6 +259,12 @@ class EvictionPolicy:
         """A block that the caller must remove."""
         if not priority.may_evict:
             return None
+        if self.copies is not None:
+            copy = self.copies.victim(self._block_at, capacity_bytes)
+            # Any other block may be due for a peer, so it goes for a short lead only.
+            is_warm_up = priority.job is not None and any(it.warm for it in priority.job.plans)
+            if copy is not None or not (priority.may_evict_due or is_warm_up):
+                return copy
         if not self._planned or not self._holdings:
             slot = self._oldest
         else:

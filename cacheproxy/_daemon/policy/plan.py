@@ -231,6 +231,8 @@ class Job:
         self.active_at = now
         # The daemon's own guess: it expects no reads, and takes only free space.
         self.speculative = speculative
+        # It holds what other nodes will ask for, and expects no read of a client.
+        self.is_for_peers = False
         # Its client seems to be gone, so a read that does not name it is someone else's.
         self.is_deserted = False
         # A read has named it, since that was last looked at.

@@ -43,6 +43,15 @@ class Jobs:
         self._leases = self.scheduler.leases
         self._manifests: dict[str, Manifest] = {}
 
+    def open(
+        self, name: str, began_at: float, *, is_nameless: bool = False, speculative: bool = False
+    ) -> Lease:
+        if len(self._leases) >= MAX_JOBS:
+            self._close_an_idle_job(self._clock())
+        lease = Lease(name, began_at, is_nameless=is_nameless, speculative=speculative)
+        self._cache.eviction.open_job(lease)
+        return lease
+
     async def post(
         self,
         entries: Entries,
@@ -56,10 +65,7 @@ class Jobs:
         known = self._manifests.get(manifest_id)
         name = known.job.name if known else job or f"manifest-{manifest_id}"
         if (lease := self._leases.get(name)) is None:
-            if len(self._leases) >= MAX_JOBS:
-                self._close_an_idle_job(self._clock())
-            lease = Lease(name, self._clock(), is_nameless=job is None, speculative=speculative)
-            self._cache.eviction.open_job(lease)
+            lease = self.open(name, self._clock(), is_nameless=job is None, speculative=speculative)
         async with lease.posting:
             if manifest_id in self._manifests:
                 return self.status(manifest_id)
@@ -156,7 +162,7 @@ class Jobs:
 
     def expects(self, url: str) -> bool:
         """Whether a client's manifest names the object."""
-        jobs = [job for job in self._leases.values() if not job.speculative]
+        jobs = [job for job in self._leases.values() if not (job.speculative or job.is_for_peers)]
         return any(manifest.names(url) for job in jobs for manifest in job.plans)
 
     def note_change(self, cached: CachedObject) -> None:

@@ -165,15 +165,23 @@ class Runner:
         self, first: Prefetch, entries: list[Entry], priority: Priority, room_bytes: int
     ) -> bool:
         """Start such entries, for which room has been made. False with no worker or memory."""
-        memory, size = self._fetcher.memory, len(entries) * room_bytes
+        positions = {url_of(entry): at for at, entry in enumerate(entries, first.position)}
+        of_peers = {}
+        if (cluster := self._fetcher.cluster) is not None:
+            # Only the daemon is connected to the peers.
+            of_peers = {it: positions.pop(it) for it in list(positions) if not cluster.owns(it)}
+        memory, size = self._fetcher.memory, len(positions) * room_bytes
         # Unlike the daemon's own requests, these hold memory while their bucket is silent.
         is_within_share = self._in_workers_bytes + size <= memory.background_bytes * 2 // 3
         may_start = is_within_share and self._fetcher.workers.ready
         if not (may_start and memory.try_take(size, background=True)):
             return False
         self._in_workers_bytes += size
-        texts = list(map(url_of, entries))
-        positions = {text: position for position, text in enumerate(texts, first.position)}
+        for text, position in of_peers.items():
+            prefetch = Prefetch(first.manifest, position, text, AllowedUrl(parse_url(text)))
+            self.start_entry(prefetch, self._cache.reserve(priority, text, room_bytes))
+        if not (texts := list(positions)):
+            return True
         reservation = self._cache.reserve(priority, max(texts, key=len), room_bytes, len(texts))
         run = _Run(first, positions, reservation, reservation.held_bytes // len(texts), room_bytes)
         self._count(first, len(texts), reservation.held_bytes)

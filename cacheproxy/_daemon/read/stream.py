@@ -223,13 +223,17 @@ class Read(Progress, AbstractContextManager["Read", None]):
             self._sources.cache.volume.close(block, fd)
             self._open_file = None
 
+    def _expect_again(self, index: int) -> None:
+        """A read that was opened beside this one may have taken the entry."""
+        purpose = self._purpose
+        purpose.expected = self._sources.accounting.expect(purpose.entry, index, purpose.job)
+
     def _note_piece(self, index: int, left_in_block: int) -> None:
-        cached, accounting, purpose = self._cached, self._sources.accounting, self._purpose
+        cached, accounting = self._cached, self._sources.accounting
         is_first, self._has_begun = not self._has_begun, True
         if is_first:
             accounting.record_reads(self.result, self.end - self.start)
-            # Again, since a read that was opened beside this one may have taken the entry.
-            purpose.expected = accounting.expect(purpose.entry, index, purpose.job)
+            self._expect_again(index)
         is_last = self._position == self.end
         # A small object is spoken for with its first piece, a large one block by block.
         if is_first if cached.size <= BLOCK_BYTES else not left_in_block:

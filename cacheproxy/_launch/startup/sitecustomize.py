@@ -1,7 +1,10 @@
-"""Makes ``AWS_ENDPOINT_URL_S3`` the default endpoint of s3torchconnector.
+"""What ``cacheproxy run`` can do only from inside its command's processes.
 
-By itself it reads only ``AWS_ENDPOINT_URL``, which would send STS, SSO and every other service to
-the daemon too. It has no public setting for a default, so this file names its private client.
+It makes ``AWS_ENDPOINT_URL_S3`` the default endpoint of s3torchconnector. By itself that reads
+only ``AWS_ENDPOINT_URL``, which would send STS, SSO and every other service to the daemon too. It
+has no public setting for a default, so this file names its private client.
+
+And for ``--peers auto`` it finds the other nodes, which only torchrun's workers can reach.
 
 Python imports this as it starts. That may be another Python than ours, so it imports nothing of
 cacheproxy's, and keeps to Python 3.8.
@@ -17,6 +20,7 @@ from importlib.util import module_from_spec
 from types import ModuleType
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
+FINDS_PEERS = "CACHEPROXY_AWAITS_TORCHRUN"
 _CLIENT_MODULE = "s3torchconnector._s3client"
 
 
@@ -60,6 +64,17 @@ def _give_default_endpoint(module: ModuleType) -> None:
     client.cacheproxy_patched = True
 
 
+def _find_peers() -> None:
+    # Taken out, so that this worker's own children do not do it again.
+    is_due = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.pop(FINDS_PEERS, "") == "1"
+    if is_due and os.environ.get("LOCAL_RANK") == "0":
+        import subprocess
+
+        # In a process of its own, since the script may have things to set before torch loads.
+        if subprocess.call([sys.executable, "-m", "cacheproxy._launch.members"]):
+            print("cacheproxy: this node shares nothing with the others", file=sys.stderr)
+
+
 def _import_hidden_sitecustomize() -> None:
     """Python imports only the first one on its path, and the command may have its own."""
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != FOLDER]
@@ -71,4 +86,5 @@ def _import_hidden_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     redirect_s3torchconnector()
+    _find_peers()
     _import_hidden_sitecustomize()

@@ -12,6 +12,13 @@ from urllib.parse import quote
 _S3_COPY = {"x-amz-copy-source": "/data/SOURCE"}
 _PARTS = "<Part><PartNumber>1</PartNumber><ETag>x</ETag></Part>"
 _JSON = {"Content-Type": "application/json"}
+_AS_A_PEER = {
+    "Connection": "Upgrade",
+    "Upgrade": "websocket",
+    "Sec-WebSocket-Version": "13",
+    "Sec-WebSocket-Key": base64.b64encode(bytes(16)).decode(),
+    "Sec-WebSocket-Protocol": "cacheproxy-peer-1",
+}
 _RELATED = (
     '--b\r\nContent-Type: application/json\r\n\r\n{"name": "TARGET"}\r\n'
     "--b\r\nContent-Type: text/plain\r\n\r\nnew\r\n--b--\r\n"
@@ -88,6 +95,8 @@ ROUTES = [
     *_native("gs"),
     *_get_and_head("http", "/", "/v1/status", "/metrics", "/healthz", "/readyz"),
     Route("http", "GET", "/v1/history"),
+    Route("http", "PUT", "/v1/peers", '{"members": []}'),
+    Route("http", "GET", "/v1/peers/link", None, _AS_A_PEER),
     Route("http", "POST", "/v1/locate", '{"urls": []}'),
     Route("http", "GET", "/v1/manifests/m"),
     Route("http", "PATCH", "/v1/manifests/m", '{"warm": true}'),

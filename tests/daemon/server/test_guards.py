@@ -104,7 +104,7 @@ def test_the_table_has_every_route_of_every_port(daemon):
 
 def test_a_request_that_passes_every_guard_is_served_and_cannot_run_as_a_page(rig, token_flag):
     """So the other tests' refusals are the guards' doing."""
-    rig = rig(token_flag, *READ_IN, *WRITE_IN)
+    rig = rig(token_flag, *READ_IN, *WRITE_IN, "--peers=auto")
     faults = []
     for route in ROUTES:
         answer = rig.send(route, secret=TOKEN)

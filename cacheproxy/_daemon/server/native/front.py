@@ -12,7 +12,15 @@ from cacheproxy._daemon.server import statuses
 from cacheproxy._daemon.server.context import Context
 from cacheproxy._daemon.server.headers import content_lines, header_lines
 from cacheproxy._daemon.server.listener import connection_of
-from cacheproxy._daemon.server.native import contents, locate, manifests, paths, status, writes
+from cacheproxy._daemon.server.native import (
+    contents,
+    locate,
+    manifests,
+    paths,
+    peers,
+    status,
+    writes,
+)
 from cacheproxy._daemon.server.native.batch import Batches
 from cacheproxy._daemon.server.native.listing import answer_listing
 from cacheproxy._daemon.server.native.page import page
@@ -58,6 +66,8 @@ class NativeFront:
             "/v1/manifests/<id>/urls": {"POST": manifests.extend},
             "/v1/jobs/<name>": {"POST": manifests.hold_job, "DELETE": manifests.close_job},
             "/v1/expected": {"GET": manifests.expected},
+            "/v1/peers": {"PUT": peers.set_members},
+            "/v1/peers/link": {"GET": peers.link},
             "/v1/paths/<id>": {"POST": paths.lend},
             "/v1/paths/<id>/hold": {"POST": paths.hold},
             "/v1/evict": {"POST": contents.evict},

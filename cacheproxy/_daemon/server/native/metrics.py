@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, get_args
 
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -16,7 +16,7 @@ from prometheus_client.utils import floatToGoString
 
 from cacheproxy._daemon.counters import BUCKET_BOUNDS_S, OriginCounters
 from cacheproxy._daemon.server.context import Context
-from cacheproxy._daemon.status import DiskUsage
+from cacheproxy._daemon.status import DiskUsage, PeerState
 from cacheproxy._protocol.urls import STORES, printable
 
 _NO_REQUESTS = dict.fromkeys(("get", "stat", "list", "write"), 0)
@@ -54,6 +54,8 @@ def readings(context: Context) -> list[Reading]:
     # Both stores always show, so that a rate sees their first request.
     origins = {store: counters.origins.get(store) or OriginCounters() for store in STORES}
     requests = {store: {**_NO_REQUESTS, **origin.requests} for store, origin in origins.items()}
+    links = context.service.cluster.links.values() if context.service.cluster else ()
+    peer_states = {state: sum(it.state == state for it in links) for state in get_args(PeerState)}
 
     def by_store(field: str) -> dict[str, object]:
         return {store: getattr(origin, field) for store, origin in origins.items()}
@@ -92,6 +94,15 @@ def readings(context: Context) -> list[Reading]:
                help="Requests to the origin under way."),
         _gauge("cacheproxy_origin_concurrency_limit", by_store("concurrency_limit"), "store",
                help="Prefetches that may be in flight to the most throttled bucket."),
+
+        _gauge("cacheproxy_peers", peer_states, "state",
+               help="The other members of the cluster."),
+        _counter("cacheproxy_peer_requests_total", counters.peers.requests, "result",
+                 help="Requests to peers. Those not answered went to the origin."),
+        _counter("cacheproxy_peer_fetched_bytes_total", counters.peers.fetched_bytes,
+                 help="Object bytes received from peers."),
+        _counter("cacheproxy_peer_served_bytes_total", counters.peers.served_bytes,
+                 help="Object bytes sent to peers."),
 
         _gauge("cacheproxy_cache_capacity_bytes", usage.capacity_bytes,
                help="The cap on the cache folder."),

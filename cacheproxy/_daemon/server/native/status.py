@@ -38,6 +38,7 @@ async def status(request: NativeRequest) -> object:
         "read_errors": dict(counters.read_errors),
         "waited_s": counters.blocked.total_s(time.monotonic()),
         "origins": {store: _origin_status(origin) for store, origin in counters.origins.items()},
+        "cluster": service.cluster and service.cluster.status(),
         "jobs": service.jobs.statuses(),
     }
 
