@@ -24,7 +24,10 @@ _MOST_SORTED = 50_000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "With --json, each line is one JSON object."
+    parser.epilog = (
+        "Exits with 1 if nothing is found, except in an empty bucket. With --json, each line is "
+        f"one JSON object. --cached is sorted only up to {_MOST_SORTED:,} objects."
+    )
     add = parser.add_argument
     add("url", nargs="?", metavar="URL", help="an object, a folder, a prefix or a quoted glob")
     add("--cached", action="store_true", help="what is in the cache, at any depth; needs no URL")

@@ -26,7 +26,10 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "One side is a folder in a bucket, and the other a local folder. Files that differ are "
-        "replaced, and nothing is deleted."
+        "replaced, and nothing is deleted. A file that fails stops no other: one pass then exits "
+        "with 1, and --follow tries it again. `checkpoint` and `saved_model.pb` are copied after "
+        "the files beside them. Links are not uploaded. One mirror can write to a folder at a "
+        "time, and keeps its notes there in .cacheproxy-mirror.json."
     )
     parser.add_argument("source", metavar="FROM", help="s3://bucket/logs, a quoted glob, or ./logs")
     parser.add_argument("target", metavar="TO", help="such as ./logs, or s3://bucket/logs")

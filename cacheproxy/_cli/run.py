@@ -35,7 +35,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- COMMAND [ARGUMENT ...]"
     parser.epilog = (
         "The options of `cacheproxy serve` are for the daemon, if one has to be started. It stays "
-        "after the command, until `cacheproxy stop`. The summary goes to standard error."
+        "after the command, until `cacheproxy stop`. The summary goes to standard error. If the "
+        "command never ran, the exit code is 127 (not found), 126 (not executable), 2 (a bad "
+        "option) or 1 (no suitable daemon)."
     )
 
 

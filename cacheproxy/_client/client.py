@@ -122,7 +122,8 @@ class Client:
     ) -> bytes:
         """The object's ``body[start:end]``, by Python's rules for a slice.
 
-        ``fresh`` makes the daemon ask the origin whether its copy is current.
+        So ``read(url, -8)`` is the last 8 bytes, and a range past the end gives ``b""``. ``fresh``
+        makes the daemon ask the origin whether its copy is current. ``job`` may be a job's name.
         """
         name = self._before_read(job, [url])
         body = None
@@ -145,7 +146,11 @@ class Client:
         fresh: bool = False,
         job: Job | str | None = None,
     ) -> int:
-        """Like ``read``, but straight into the front of ``buffer``. Returns the count of bytes."""
+        """Like ``read``, but straight into the front of ``buffer``. Returns the count of bytes.
+
+        Any writable, contiguous buffer will do. One that is too small raises and stays untouched.
+        After any other error its contents are undefined.
+        """
         with arguments.writable_bytes(buffer) as view:
             name = self._before_read(job, [url])
             length = None
@@ -291,6 +296,7 @@ class Client:
 
         Nothing is stored if the ``with`` block raises. Mode ``x`` stores only a new object, and
         ``if_match`` replaces only the version with that ETag. Text is UTF-8 unless you say.
+        ``metadata`` must be printable ASCII. ``ObjectFile`` and ``ObjectWriter`` have the rest.
         """
         if mode in ("rb", "wb", "xb") and (encoding, errors, newline) != (None, None, None):
             raise InvalidRequestError("encoding, errors and newline are for text: drop the 'b'")
@@ -334,7 +340,10 @@ class Client:
         uploads.check_write(self._transport, url)
 
     def copy(self, source: str, url: str) -> ObjectInfo:
-        """Copy the origin's current bytes, also between stores. They pass through this process."""
+        """Copy the origin's current bytes, also between stores. They pass through this process.
+
+        The metadata is not copied.
+        """
         with (
             self.open(source, fresh=True) as original,
             self.open(url, "wb", content_type=transfer.guess_type(url)) as file,
@@ -376,11 +385,20 @@ class Client:
             return remote.copy_to(file)
 
     def upload(self, path: str | os.PathLike[str], url: str) -> Transferred:
-        """Store a file, or everything in a folder under the prefix ``url``."""
+        """Store a file, or everything in a folder under the prefix ``url``.
+
+        A file keeps its name if ``url`` ends in a slash. Links are followed, and sockets and pipes
+        are skipped. A broken link, or a name that cannot be a key, stops it before anything is
+        sent. Any later failure stops the rest.
+        """
         return transfer.upload(self, Path(path), url)
 
     def download(self, url: str, path: str | os.PathLike[str]) -> Transferred:
-        """Save an object, or all that a folder or glob holds. No key can lead out of ``path``."""
+        """Save an object, or all that a folder or glob holds. No key can lead out of ``path``.
+
+        An object keeps its name if ``path`` is a folder or ends in a slash. Keys that cannot be
+        files there are left out, and once the rest is copied, ``InvalidRequestError`` counts them.
+        """
         return transfer.download(self, url, path)
 
     def local_path(
@@ -460,7 +478,9 @@ class Client:
     ) -> Stream:
         """Iterate over ``(entry, body)`` in order, with prefetch. ``urls`` may be endless.
 
-        An entry is a URL or ``(url, start, end)``, and comes back as it was given.
+        An entry is a URL or ``(url, start, end)``, and comes back as it was given. One body is held
+        at a time. An error ends the stream, after the objects before it. ``skip_missing`` leaves
+        out absent objects instead, but an absent bucket still raises.
         """
         return Stream(self._transport, self._direct, urls, skip_missing=skip_missing, label=label)
 

@@ -143,7 +143,11 @@ class _PinnedReader(io.RawIOBase):
 
 
 class ObjectFile(io.BufferedReader):
-    """A seekable file that reads one version of an object, or raises ``ObjectChangedError``."""
+    """A seekable file that reads one version of an object, or raises ``ObjectChangedError``.
+
+    ``info`` describes that version. Opening fetches the first 256 KiB, and read-ahead grows to
+    4 MiB while reads are sequential. It holds no connection, and cannot be pickled.
+    """
 
     info: ObjectInfo
 

@@ -17,7 +17,13 @@ class Failure:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ManifestStatus:
-    """A manifest's progress. The counts are of entries."""
+    """A manifest's progress. The counts are of entries.
+
+    The state ``ahead`` means that a paced job waits for its reader, and ``full`` that the rest does
+    not fit. ``skipped`` entries were passed over by the reader, and ``changed`` objects were
+    replaced during the job. ``failures`` has the first 1,000. ``fetched_*`` is what the origin
+    sent. Fetches and failures are counted from zero again after a restart of the daemon.
+    """
 
     id: str
     job: str

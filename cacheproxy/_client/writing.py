@@ -19,7 +19,11 @@ log = logging.getLogger("cacheproxy")
 class ObjectWriter(io.BufferedIOBase):
     """A file that becomes the object on ``close``.
 
-    Nothing is stored if its ``with`` block raises, or if it is discarded or never closed.
+    Nothing is stored if its ``with`` block raises, or if it is discarded or never closed, and
+    ``flush`` stores nothing. It cannot seek, and is for one thread of the process that opened it.
+    It holds at most 144 MiB. If the answer to a conditional write or to an upload's last step is
+    lost, ``close`` can raise ``PreconditionFailedError`` or ``UploadNotFoundError`` although the
+    object is stored.
     """
 
     mode = "wb"

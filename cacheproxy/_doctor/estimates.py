@@ -15,7 +15,7 @@ _USD_PER_GB_OUT_OF_THE_CLOUD = {"s3": 0.09, "gs": 0.12}
 USD_PER_GB_BETWEEN_REGIONS = 0.02
 # No VM is in one of these locations of GCS, so each read is billed as from another region.
 _MULTI_REGIONS = ("us", "eu", "asia")
-# A file's header, its row in the catalogue and its name; then the disk rounds it up.
+# A file's row in the catalogue and its name; then the disk rounds it up.
 _FILE_OVERHEAD_BYTES = 1200
 _DISK_UNIT_BYTES = 4096
 

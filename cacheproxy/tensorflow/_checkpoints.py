@@ -66,7 +66,10 @@ def restore(checkpoint: Any, url: str, *, client: Client | None = None, options:
 class CheckpointManager:
     """``tf.train.CheckpointManager`` for a folder in a bucket, with one writer at a time.
 
-    The arguments mean what they do there.
+    The arguments mean what they do there, and the folder has the same layout. There is no
+    ``keep_checkpoint_every_n_hours``. A crash leaves every listed checkpoint whole, but can leave
+    unlisted files, which nothing removes. A listed one is never written over: saving number 5 again
+    gives ``ckpt.1-5``. ``$TMPDIR`` needs room for a checkpoint.
     """
 
     def __init__(

@@ -32,7 +32,7 @@ class TFRecordDataset(Pipeline):
         filenames: A URL, a glob, a folder that ends in ``/``, or a list of those.
         compression_type: ``""``, ``"GZIP"`` or ``"ZLIB"``. By default each file's content decides.
         buffer_size: Accepted for TensorFlow's sake. Read-ahead sizes itself.
-        num_parallel_reads: Take records in turn from this many files.
+        num_parallel_reads: Take records in turn from this many files. ``AUTOTUNE`` counts as 1.
         shuffle: Read the files in a new order each epoch. A file's records keep their order.
         seed: Makes the orders repeatable.
         initial_epoch: The number of the first epoch, for a run that resumes.

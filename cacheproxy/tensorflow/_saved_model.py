@@ -20,8 +20,9 @@ def export_saved_model(
 ) -> None:
     """Export a Keras model by its ``export``, or anything else by ``tf.saved_model.save``.
 
-    ``options`` go to that call. A bucket cannot swap a folder in one step, so with ``overwrite``
-    there is no model at ``url`` until the new one is whole.
+    ``options`` go to that call. An existing export raises ``ConflictError``. A bucket cannot swap a
+    folder in one step, so with ``overwrite`` there is no model at ``url`` until the new one is
+    whole.
     """
     client, prefix = client or Client(), folder_url(url)
     client.check_write(prefix + _MARKER)

@@ -1,4 +1,11 @@
-"""``/v1/locate``: where the files of some objects or blocks are, and what was read of them."""
+"""``/v1/locate``: where the files of some objects or blocks are, and what was read of them.
+
+The answer is a grant: ``{"grant", "valid_s", "folders", "owner", "objects"}``. ``objects`` stands
+for the first of the entries, at least one. Each is null for "use HTTP", or the object's size and
+its files. A file is ``[id, start in the object, length, folder's index, offset in the file, CRC32,
+state]``, and ``_protocol/blockfile.py`` has its path and the states. After reading one, the client
+checks that it belongs to ``owner`` and has its seal.
+"""
 
 import os
 from functools import lru_cache
@@ -34,8 +41,10 @@ _LINES = "Content-Type: application/json\r\nCache-Control: no-store\r\n"
 
 class _Report(Struct, forbid_unknown_fields=True):
     grant: str
+    # So many of the first entries were read, except those whose indexes are in ``failed``.
     tried: Count = 0
     failed: Annotated[list[Count], Meta(max_length=MAX_LOCATE_URLS)] = []
+    # Files, as id and start, that passed a checksum, and that failed a check.
     checked: list[tuple[Count, Count]] = []
     unsound: list[tuple[Count, Count]] = []
 
@@ -43,6 +52,7 @@ class _Report(Struct, forbid_unknown_fields=True):
 class _Ranges(Struct, forbid_unknown_fields=True):
     id: Annotated[str, Meta(max_length=64)]
     objects: Annotated[list[tuple[str, str, str | None]], Meta(max_length=MAX_REPORTED_STRETCHES)]
+    # Each is the index of an object (its URL, ETag and job), a start and an end.
     read: Annotated[list[tuple[Count, Count, Count]], Meta(max_length=MAX_REPORTED_STRETCHES)]
 
     def __post_init__(self) -> None:
@@ -55,11 +65,15 @@ class _Request(Fields):
     cure = "ask for fewer"
     urls: list[str | RangedEntry] = field(default_factory=list)
     job: str | None = None
+    # For a stream: one run of files or of nulls. Unless ``ahead``, it awaits an arriving first.
     in_order: bool = False
     ahead: bool = False
+    # The files around the one entry. An open file gives its ``etag``, or "*".
     lease: bool = False
     etag: str | None = None
+    # Leave to read the disk. Without it, the client reads only what is in memory.
     load: bool = False
+    # Linux shows the page cache only to a file's owner, so for other users the daemon looks.
     user: int | None = None
     reports: Annotated[list[_Report], Meta(max_length=MAX_REPORTED_GRANTS)] = field(
         default_factory=list
