@@ -15,11 +15,11 @@ GUIDES = ROOT / "docs" / "guides"
 # Guide: the environment that it needs, and what its output must show, in order.
 OUTCOMES = {
     "checkpoints": ("torch", ["starting at step 0", "starting at step 100"]),
-    "from-a-mount": (None, ["24 objects"]),
-    "larger-than-disk": ("torch", ["objects    24,", "later epochs", "step 3: loss"]),
+    "from-a-mount": (None, ["24 files", "24 objects"]),
+    "larger-than-disk": ("torch", ["objects    24,", "later epochs", "step 3: loss", "val/"]),
     "managed-job": (None, ["24 objects, "]),
     "own-dataset": ("torch", ["24 images"]),
-    "pytorch": ("torch", ["missing_key", "step 3: loss", "hit rate", "trainer"]),
+    "pytorch": ("torch", ["missing_key", "step 3: loss", "hit rate", ".jpg", "trainer"]),
     "several-nodes": ("torch", ["epoch 1: 24 images"]),
     "slow": (None, ["not reading", 'result="miss"', "Bottleneck"]),
     "tensorflow": ("tensorflow", ["Epoch 2/2"]),
@@ -32,6 +32,7 @@ def photos(minio, tmp_path_factory):
     minio.client.create_bucket(Bucket="my-bucket")
     for key, path in files.items():
         minio.put("my-bucket", f"train/{key}", path.read_bytes())
+    minio.put("my-bucket", "val/1.jpg", path.read_bytes())
     rows = [f"train/{key},{key.partition('/')[0]}" for key in files]
     minio.put("my-bucket", "train.csv", "\n".join(["path,label", *rows]).encode())
 

@@ -51,6 +51,10 @@ def test_the_readme_leads_to_every_page():
     assert set(PAGES) - {path for path, _ in links_of(readme)} == {readme}
 
 
+def test_the_manual_stays_short():
+    assert len(MANUAL.split()) < 22_000
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_manual_has_each_command_and_its_flags(command):
     assert f"cacheproxy {command}" in MANUAL

@@ -19,7 +19,7 @@ from cacheproxy._demo.bucket.responder import Responder
 from cacheproxy._doctor.self_test.reads import ReadChecks
 
 KEYS = [f"train/patients-{n % 2}/{n}" for n in range(8)]
-DOCS = Path(__file__).parents[2] / "docs" / "doctor.md"
+DOCS = Path(__file__).parents[2] / "docs" / "clouds.md"
 
 
 @pytest.fixture
