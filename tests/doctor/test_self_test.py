@@ -50,9 +50,9 @@ def tamper(monkeypatch):
     decide = Responder._decide
 
     def install(change):
-        def changed(responder, dialect, call, faults):
+        def changed(responder, request, dialect, call, faults):
             try:
-                return change(call, lambda: decide(responder, dialect, call, faults))
+                return change(call, lambda: decide(responder, request, dialect, call, faults))
             except RefusalError as refusal:
                 return dialect.refuse(call, refusal)
 

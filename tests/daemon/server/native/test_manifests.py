@@ -118,7 +118,7 @@ def test_the_loop_turns_between_short_runs_of_a_long_manifest(bucket, daemon, mo
 
 
 def test_a_post_is_completed_even_if_its_client_leaves(daemon, monkeypatch):
-    entered, resume, entries = [], asyncio.Event(), manifests._entries
+    entered, resume, entries = [], asyncio.Event(), manifests.entries_in
 
     async def held(runs):
         async for part in entries(runs):
@@ -126,7 +126,7 @@ def test_a_post_is_completed_even_if_its_client_leaves(daemon, monkeypatch):
             entered.append(True)
             await resume.wait()
 
-    monkeypatch.setattr(manifests, "_entries", held)
+    monkeypatch.setattr(manifests, "entries_in", held)
     body = {"id": "whole", "urls": ["s3://data/k"] * 5000}
     with daemon.connect() as connection:
         connection.request("POST", "/v1/manifests", json.dumps(body))
