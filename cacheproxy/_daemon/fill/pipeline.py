@@ -74,6 +74,19 @@ def digest_for(info: ObjectInfo) -> Digest:
     return Digest([checksum.algorithm] if is_of_use else ())
 
 
+def is_sound(url: str, info: ObjectInfo, body: bytes) -> bool:
+    """Of a small object that has come whole, in an answer with all its checksums."""
+    if (checksum := Checksum.of(info)) is None:
+        return True
+    digest = Digest([checksum.algorithm])
+    digest.update(body)
+    try:
+        checksum.check(url, digest.value(checksum.algorithm) or b"")
+    except IntegrityError:
+        return False
+    return True
+
+
 def fullest(answer: ObjectInfo, known: ObjectInfo) -> ObjectInfo:
     return answer if answer.checksums or answer.complete else known
 

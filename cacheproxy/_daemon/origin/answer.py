@@ -1,6 +1,7 @@
 """An origin's answer, parsed by httptools from the bytes that a connection feeds it."""
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic
 from typing import Protocol
 
@@ -73,6 +74,8 @@ class Answer:
         self._failure: OSError | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._awaited_bytes = 0
+        # In place of a waiter: told of the headers, of more of the body, and of the end.
+        self.on_news: Callable[[], None] | None = None
         parser = HttpResponseParser(self)
         # What real servers and proxies get wrong. Ambiguous lengths are still refused.
         parser.set_dangerous_leniencies(
@@ -105,6 +108,10 @@ class Answer:
                 self._sweep.forget(self)
         if not self._pieces and self._failure is not None:
             raise ConnectionError
+        return self.take()
+
+    def take(self) -> bytes:
+        """What has come of the body."""
         piece = b"".join(self._pieces)
         if self.buffered_bytes >= FULL_BYTES and not self.has_ended:
             self._source.resume_reading()
@@ -185,5 +192,7 @@ class Answer:
         self._wake()
 
     def _wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
+        if self.on_news is not None:
+            self.on_news()
+        elif self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)

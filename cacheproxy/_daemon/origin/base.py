@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 from msgspec import Struct
 
 from cacheproxy._daemon.model import ListPage, ListQuery, ObjectInfo
+from cacheproxy._daemon.origin.answer import Answer
 from cacheproxy._daemon.origin.streams import RequestBody
 from cacheproxy._protocol.urls import ObjectUrl
 
@@ -109,6 +110,12 @@ class OriginWriter(Protocol):
 class Origin(Protocol):
     @property
     def writer(self) -> OriginWriter: ...
+
+    def start_get(self, url: ObjectUrl) -> Answer | None:
+        """Send the first request of ``get(url)``, if that needs no wait."""
+
+    def info_of_whole(self, answer: Answer, url: ObjectUrl, size: int) -> ObjectInfo | None:
+        """Of a 200 to that. None if only ``get`` can tell what its body is."""
 
     async def get(
         self, url: ObjectUrl, start: int = 0, end: int | None = None, version: str | None = None

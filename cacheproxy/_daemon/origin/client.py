@@ -46,13 +46,15 @@ class Failures:
     give_up_at: float
     cause: OriginUnavailableError | None = None
     count: int = 0
+    # Of a first attempt that is under way already.
+    sent_at: float | None = None
 
 
 @dataclass(eq=False)
 class OriginClient:
     """One bucket's limits and health, which its trouble changes for no other."""
 
-    _origin: Origin
+    origin: Origin
     settings: ServiceSettings
     # Of the whole store.
     counters: OriginCounters
@@ -77,8 +79,8 @@ class OriginClient:
 
     def use(self, origin: Origin) -> None:
         """For the attempts from now on."""
-        if origin is not self._origin:
-            self._origin, self.is_down = origin, False
+        if origin is not self.origin:
+            self.origin, self.is_down = origin, False
 
     def prefetch_width(self) -> int:
         return min(self.concurrency.limit, self._ramped_width())
@@ -97,12 +99,21 @@ class OriginClient:
         discard = _CLOSE if op == "get" else None
         hedging, attempt = self.hedging[op], partial(self._attempt, url, op, call)
         hedging.note_request()
+        sent_at = None if after is None else after.sent_at
         while True:
             left_s = failures.give_up_at - time.monotonic()
             patience_s = min(self.settings.first_byte_timeout_s, left_s)
             race: Race[T] = Race(
-                attempt, discard, patience_s, hedging, self.counters, self._tasks, self.sweep
+                attempt,
+                discard,
+                patience_s,
+                hedging,
+                self.counters,
+                self._tasks,
+                self.sweep,
+                sent_at,
             )
+            sent_at = None
             try:
                 return await race.run()
             except OriginUnavailableError as error:
@@ -141,6 +152,14 @@ class OriginClient:
         self.counters.retries += 1
         await asyncio.sleep(pause_s)
 
+    def note_whole_get(self, latency_s: float, size: int) -> None:
+        """Of one that has gone past ``ask``."""
+        self.counters.requests["get"] += 1
+        self.counters.fetched_bytes += size
+        self.counters.latency.add(latency_s)
+        self.hedging["get"].note_request()
+        self.note_successes("get", [latency_s])
+
     def note_successes(self, op: str, latencies_s: list[float]) -> None:
         """Of requests that have just been answered, in this process or in a worker."""
         for latency_s in latencies_s:
@@ -165,7 +184,7 @@ class OriginClient:
             counters.in_flight += 1
             began_at = time.monotonic()
             try:
-                answer = await call(self._origin)
+                answer = await call(self.origin)
             except CacheProxyError as error:
                 counters.errors[error.code] += 1
                 if isinstance(error, OriginThrottledError):

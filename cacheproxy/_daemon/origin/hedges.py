@@ -28,8 +28,9 @@ class Race(Timeout, Generic[T]):
         counters: OriginCounters,
         tasks: Tasks,
         sweep: Sweep,
+        began_at: float | None = None,
     ) -> None:
-        self._began_at = time.monotonic()
+        self._began_at = began_at or time.monotonic()
         super().__init__(sweep, self._began_at + min(hedging.delay_s, patience_s))
         self._attempt = attempt
         self._discard = discard

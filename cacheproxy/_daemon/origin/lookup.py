@@ -68,6 +68,10 @@ class Lookup(Generic[T]):
         assert self._value is not None
         return self._value
 
+    def at_hand(self) -> T | None:
+        """None if ``get`` has something to do."""
+        return self._value if self._clock() < self._renew_at else None
+
     def note_accepted(self) -> None:
         self._was_accepted = True
 

@@ -17,7 +17,7 @@ from urllib.parse import quote
 import aiohttp
 from yarl import URL
 
-from cacheproxy._daemon.origin.answer import NotHttpError, Response
+from cacheproxy._daemon.origin.answer import Answer, NotHttpError, Response
 from cacheproxy._daemon.origin.endpoints import Endpoint
 from cacheproxy._daemon.origin.streams import BodyStream, RequestBody
 from cacheproxy._daemon.origin.transport import KEEP_ALIVE_S, Transport, head_of
@@ -107,6 +107,13 @@ class Pool:
             failure = (stream and stream.failure) or self._explain(cause, endpoint, proxy)
         # Raised out here to have no context: aiohttp's errors hold the request's headers.
         raise failure
+
+    def start_get(
+        self, endpoint: Endpoint, path: str, query: str, headers: Mapping[str, str]
+    ) -> Answer | None:
+        """None if that takes more than an idle connection, which a proxied endpoint never has."""
+        head = head_of("GET", f"{path}?{query}" if query else path, endpoint.authority, headers)
+        return None if head is None else self._transport.start_get(endpoint, head)
 
     async def close(self) -> None:
         await self._transport.close()

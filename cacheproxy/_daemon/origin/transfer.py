@@ -27,6 +27,8 @@ class Transfer:
     def __init__(self, client: OriginClient, url: AllowedUrl, start: int, end: int | None) -> None:
         self.client = client
         self.url = url
+        # For a body that stops.
+        self.share_of_deadline = 1.0
         self._position = start
         self._end = end
         self._surplus = b""
@@ -66,10 +68,10 @@ class Transfer:
                 if self._download.is_at_hand:
                     piece = await self._download.read()
                 else:
-                    failures = failures or self.client.no_failures()
+                    failures = failures or self.client.no_failures(self.share_of_deadline)
                     piece = await self._progress(failures)
             except (OriginUnavailableError, MemoryError) as cause:
-                failures = failures or self.client.no_failures()
+                failures = failures or self.client.no_failures(self.share_of_deadline)
                 error = cause if isinstance(cause, OriginUnavailableError) else self._lost()
                 self.client.counters.errors[error.code] += 1
                 self._download.close()

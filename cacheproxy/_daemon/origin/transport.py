@@ -8,7 +8,9 @@ import asyncio
 import errno
 import socket
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from time import monotonic
 from typing import Any, NamedTuple, cast
 
@@ -29,6 +31,21 @@ _ADDRESSES_LAST_S = 10.0
 # Then the next address is tried beside the first.
 _NEXT_ADDRESS_AFTER_S = 0.25
 _MOST_SERVERS = 4096
+
+
+_sent: ContextVar[list[Answer] | None] = ContextVar("sent", default=None)
+
+
+@contextmanager
+def taking_over(answer: Answer) -> Iterator[None]:
+    """The task's next GET has been sent already, by ``start_get``, and this is its answer."""
+    token = _sent.set(unclaimed := [answer])
+    try:
+        yield
+    finally:
+        _sent.reset(token)
+        while unclaimed:
+            unclaimed.pop().close()
 
 
 def head_of(method: str, target: str, authority: str, headers: Mapping[str, str]) -> bytes | None:
@@ -84,15 +101,23 @@ class Transport:
     async def send(self, method: str, endpoint: Endpoint, head: bytes) -> Answer:
         """Return once the answer's headers are here."""
         server = self._servers.get(endpoint[:2]) or self._new_server(endpoint)
-        connection = self._take_idle(server) or await self._connect(server)
-        answer = Answer(method, server.name, connection.transport, self.sweep)
+        if (sent := _sent.get()) and method == "GET" and sent[0].server == server.name:
+            answer = sent.pop()
+        else:
+            connection = self._take_idle(server) or await self._connect(server)
+            answer = connection.ask(method, head)
         try:
-            connection.ask(head, answer)
             await answer.begun()
         except BaseException:
             answer.close()
             raise
         return answer
+
+    def start_get(self, endpoint: Endpoint, head: bytes) -> Answer | None:
+        """None if no connection is idle."""
+        server = self._servers.get(endpoint[:2])
+        connection = None if server is None else self._take_idle(server)
+        return None if connection is None else connection.ask("GET", head)
 
     async def close(self) -> None:
         self.is_closed = True
@@ -155,11 +180,15 @@ class _Connection(asyncio.BufferedProtocol):
         self.is_settled = asyncio.Event()
         self.failure: OSError | None = None
 
-    def ask(self, head: bytes, answer: Answer) -> None:
-        self._answer = answer
-        if self.transport.is_closing():
-            raise ConnectionError
-        self.transport.write(self._tls.encrypt(head) if self._tls else head)
+    def ask(self, method: str, head: bytes) -> Answer:
+        answer = self._answer = Answer(method, self._server.name, self.transport, self._owner.sweep)
+        try:
+            if self.transport.is_closing():
+                raise ConnectionError
+            self.transport.write(self._tls.encrypt(head) if self._tls else head)
+        except OSError as error:
+            self.drop(error.with_traceback(None))
+        return answer
 
     def drop(self, error: OSError | None) -> None:
         self.failure = self.failure or error or ConnectionError()

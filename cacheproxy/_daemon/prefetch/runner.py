@@ -28,6 +28,7 @@ from cacheproxy._daemon.policy.timing import ByteRate
 from cacheproxy._daemon.prefetch.advice import warn_of_bucket
 from cacheproxy._daemon.prefetch.manifest import Manifest, Prefetch
 from cacheproxy._daemon.status import Failure
+from cacheproxy._daemon.store.files import SMALL_BYTES
 from cacheproxy._daemon.tasks import Tasks, shareable
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
 from cacheproxy._protocol.errors import CacheProxyError, NotFoundError
@@ -36,6 +37,7 @@ from cacheproxy._protocol.urls import ObjectUrl, parse_url, shown
 # The first burst opens connections, so latency is judged later if the job goes on.
 _FEWEST_FETCHES_TO_JUDGE = 32
 _MOST_FETCHES_TO_JUDGE = 1000
+_FETCHES_BEFORE_OWN_ORDERS = 256
 
 
 class _DoesNotFitError(CacheProxyError):
@@ -164,7 +166,7 @@ class Runner:
     def start_in_workers(
         self, first: Prefetch, entries: list[Entry], priority: Priority, room_bytes: int
     ) -> bool:
-        """Start such entries, for which room has been made. False with no worker or memory."""
+        """Start such entries, for which room has been made. False if they are not taken."""
         positions = {url_of(entry): at for at, entry in enumerate(entries, first.position)}
         of_peers = {}
         if (cluster := self._fetcher.cluster) is not None:
@@ -173,7 +175,11 @@ class Runner:
         memory, size = self._fetcher.memory, len(positions) * room_bytes
         # Unlike the daemon's own requests, these hold memory while their bucket is silent.
         is_within_share = self._in_workers_bytes + size <= memory.background_bytes * 2 // 3
-        may_start = is_within_share and self._fetcher.workers.ready
+        # Readers cannot follow an order, so the daemon takes only those of a job with very many.
+        is_long = (
+            first.manifest.job.fetches >= _FETCHES_BEFORE_OWN_ORDERS and room_bytes <= SMALL_BYTES
+        )
+        may_start = is_within_share and (is_long or self._fetcher.workers.ready)
         if not (may_start and memory.try_take(size, background=True)):
             return False
         self._in_workers_bytes += size

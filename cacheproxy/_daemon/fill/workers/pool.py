@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -16,6 +17,7 @@ from cacheproxy._daemon.blocks import StoredFile
 from cacheproxy._daemon.fill.memory import MemoryBudget
 from cacheproxy._daemon.fill.pipeline import FillResult
 from cacheproxy._daemon.fill.workers import messages
+from cacheproxy._daemon.fill.workers.executor import Executor
 from cacheproxy._daemon.fill.workers.messages import FillOrder, Outcome, Report
 from cacheproxy._daemon.origin.client import OriginClient
 from cacheproxy._daemon.origin.registry import Origins
@@ -41,12 +43,19 @@ class _Submission:
 
 
 @dataclass(slots=True, eq=False)
-class _Worker:
+class _Orders:
+    """Those that one executor has."""
+
+    send: Callable[[list[FillOrder]], None]
+    unsent: list[FillOrder] = field(default_factory=list)
+    awaited: dict[int, tuple[FillOrder, _Submission]] = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class _Worker(_Orders):
     process: asyncio.subprocess.Process
     writer: asyncio.StreamWriter
     heard_at: float = 0.0
-    unsent: list[FillOrder] = field(default_factory=list)
-    awaited: dict[int, tuple[FillOrder, _Submission]] = field(default_factory=dict)
 
 
 class Workers:
@@ -61,13 +70,16 @@ class Workers:
         # What all workers together may hold beyond their orders' room. A block must still fit.
         self._excess_bytes = max(0, min(memory.limit_bytes // 8, memory.limit_bytes - BLOCK_BYTES))
         self._has_orders = asyncio.Event()
+        # The daemon's own, for as long as no worker is ready.
+        self._own: _Orders | None = None
+        self._executor: Executor | None = None
+        self._tasks.keep_running(self._dispatch)
 
     def can_take_orders(self) -> bool:
         """The first to ask starts the workers."""
         if self.count and not self._has_started:
             self._has_started = True
             self._memory.set_aside(self._excess_bytes)
-            self._tasks.keep_running(self._dispatch)
             for _ in range(self.count):
                 self._tasks.keep_running(self._keep_one)
         return bool(self.ready)
@@ -76,7 +88,7 @@ class Workers:
         self, client: OriginClient, orders: list[FillOrder], on_end: Callable[[Ended], None]
     ) -> None:
         """The caller holds their room, on the disk and in the budget for memory."""
-        worker = min(self.ready, key=lambda worker: len(worker.awaited))
+        worker = min(self.ready, key=_load) if self.ready else self._own or self._start_own()
         submission, room_bytes = _Submission(client, on_end), sum(it.room_bytes for it in orders)
         if (volume := self._volume.choose(room_bytes)) is not None:
             volume.space.reserved_bytes += room_bytes
@@ -87,7 +99,7 @@ class Workers:
                 order.file_id, order.disk = volume.new_id(), volume.number
             worker.awaited[order.file_id] = order, submission
         worker.unsent += orders
-        client.counters.in_flight += len(orders)
+        client.counters.in_flight += 0 if worker is self._own else len(orders)
         self._has_orders.set()
 
     def reconfigure(self) -> None:
@@ -101,13 +113,31 @@ class Workers:
 
     async def close(self) -> None:
         self._has_started = True
+        if self._executor is not None:
+            self._executor.is_closed = True
         await self._tasks.close()
+        if self._own is not None:
+            self._give_up(self._own)
+
+    def _start_own(self) -> _Orders:
+        def conclude(outcomes: list[Outcome]) -> None:
+            self._memory.give_back(executor.take_excess_bytes())
+            self._conclude(own, outcomes)
+
+        executor = Executor(self._origins, self._volume.files, self._memory, self._tasks, conclude)
+        self._executor = executor
+        own = self._own = _Orders(executor.carry_out)
+        return own
 
     async def _dispatch(self) -> None:
         while True:
             await self._has_orders.wait()
             self._has_orders.clear()
-            batches = [(worker, worker.unsent) for worker in self.ready if worker.unsent]
+            batches = [
+                (worker, worker.unsent)
+                for worker in (*self.ready, self._own)
+                if worker and worker.unsent
+            ]
             for worker, _ in batches:
                 worker.unsent = []
             # The orders were promised the room of files that may still be there.
@@ -115,8 +145,8 @@ class Workers:
             has_room = has_room or await ends_within(_DISK_PATIENCE_S, self._volume.settle())
             for worker, orders in batches:
                 if has_room:
-                    messages.send(worker.writer, orders)
-                elif worker in self.ready:
+                    worker.send(orders)
+                elif worker in self.ready or worker is self._own:
                     self._conclude(worker, [Outcome(order.file_id) for order in orders])
 
     async def _keep_one(self) -> None:
@@ -142,7 +172,7 @@ class Workers:
             worker: _Worker | None = None
             try:
                 reader, writer = await asyncio.open_unix_connection(sock=ours.dup())
-                worker = _Worker(process, writer)
+                worker = _Worker(partial(messages.send, writer), process=process, writer=writer)
                 self._send_settings(worker)
                 async for report in messages.receive(reader, Report):
                     self._take(worker, report)
@@ -162,18 +192,19 @@ class Workers:
         self._origins.add_counters(report.counters)
         self._conclude(worker, report.outcomes)
 
-    def _conclude(self, worker: _Worker, outcomes: list[Outcome]) -> None:
+    def _conclude(self, worker: _Orders, outcomes: list[Outcome]) -> None:
         ended: defaultdict[_Submission, Ended] = defaultdict(list)
         latencies_s: defaultdict[OriginClient, list[float]] = defaultdict(list)
         for outcome in outcomes:
             order, submission = worker.awaited.pop(outcome.file_id)
             ended[submission].append((order, self._result(order, outcome)))
-            if outcome.info is not None:
+            # The daemon's own requests have been counted as they went.
+            if outcome.info is not None and worker is not self._own:
                 latencies_s[submission.client].append(outcome.latency_s)
         for client, some in latencies_s.items():
             client.note_successes("get", some)
         for submission, results in ended.items():
-            submission.client.counters.in_flight -= len(results)
+            submission.client.counters.in_flight -= 0 if worker is self._own else len(results)
             submission.on_end(results)
 
     def _result(self, order: FillOrder, outcome: Outcome) -> FillResult | None:
@@ -199,10 +230,17 @@ class Workers:
         finally:
             if worker is not None:
                 worker.writer.transport.abort()
-                for order, *_ in list(worker.awaited.values()):
-                    if order.disk is not None:
-                        # It may have written the file.
-                        file = StoredFile(order.file_id, order.url, order.room_bytes, 0, order.disk)
-                        self._volume[file.disk].space.take(file.url, file.length)
-                        self._volume.delete(file)
-                self._conclude(worker, [Outcome(file_id) for file_id in worker.awaited])
+                self._give_up(worker)
+
+    def _give_up(self, worker: _Orders) -> None:
+        for order, _ in worker.awaited.values():
+            if order.disk is not None:
+                # It may have written the file.
+                file = StoredFile(order.file_id, order.url, order.room_bytes, 0, order.disk)
+                self._volume[file.disk].space.take(file.url, file.length)
+                self._volume.delete(file)
+        self._conclude(worker, [Outcome(file_id) for file_id in worker.awaited])
+
+
+def _load(worker: _Orders) -> int:
+    return len(worker.awaited)

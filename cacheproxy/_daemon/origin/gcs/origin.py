@@ -6,6 +6,7 @@ from copy import copy
 from typing import Self
 
 from cacheproxy._daemon.model import ListPage, ListQuery, ObjectInfo
+from cacheproxy._daemon.origin.answer import Answer
 from cacheproxy._daemon.origin.base import Download
 from cacheproxy._daemon.origin.download import open_download, range_failure
 from cacheproxy._daemon.origin.gcs.answers import (
@@ -53,14 +54,11 @@ class GcsOrigin:
     async def get(
         self, url: ObjectUrl, start: int = 0, end: int | None = None, version: str | None = None
     ) -> Download:
-        # Without this, GCS unzips an object that is stored zipped, and ignores the range.
-        headers = {**self._headers, "accept-encoding": "gzip"}
-        query = {**self._query, "alt": "media"}
+        path, headers, query = self._download_of(url)
         if start or end is not None:
             headers["range"] = ByteRange(start, end).header()
         if version is not None:
             query["ifGenerationMatch"] = version
-        path = f"/download{object_path(url)}"
         answer = await self.requests.send("GET", path, headers, query)
         if not isinstance(answer, Refusal) and was_zipped_on_the_way(answer):
             # Accepting gzip also lets a server zip an object that is stored plain.
@@ -72,6 +70,18 @@ class GcsOrigin:
                 raise await range_failure(self, answer, url, start, version)
             raise self.requests.explain(answer, url)
         return await open_download(self, answer, parse_download, url, start, end, version)
+
+    def start_get(self, url: ObjectUrl) -> Answer | None:
+        return self.requests.start_get(*self._download_of(url))
+
+    def info_of_whole(self, answer: Answer, url: ObjectUrl, size: int) -> ObjectInfo | None:
+        self.requests.token.note_accepted()
+        return None if was_zipped_on_the_way(answer) else parse_download(answer, url, size, True)
+
+    def _download_of(self, url: ObjectUrl) -> tuple[str, dict[str, str], dict[str, str]]:
+        # Without this, GCS unzips an object that is stored zipped, and ignores the range.
+        headers = {**self._headers, "accept-encoding": "gzip"}
+        return f"/download{object_path(url)}", headers, {**self._query, "alt": "media"}
 
     async def stat(self, url: ObjectUrl) -> ObjectInfo:
         return info_in(await self._describe("download_metadata", url, {}, url.key), url)

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
-from cacheproxy._daemon.origin.answer import Response
+from cacheproxy._daemon.origin.answer import Answer, Response
 from cacheproxy._daemon.origin.endpoints import Endpoint, endpoint_at, locate
 from cacheproxy._daemon.origin.gcs.answers import parse_refusal
-from cacheproxy._daemon.origin.gcs.credentials import find_token, named_file
+from cacheproxy._daemon.origin.gcs.credentials import GoogleToken, find_token, named_file
 from cacheproxy._daemon.origin.gcs.sdk import Session, find_storage
 from cacheproxy._daemon.origin.lookup import Found, Lookup
 from cacheproxy._daemon.origin.pages import MAX_PAGE_BYTES
@@ -82,15 +82,11 @@ class GcsRequests:
         if self._pool is None:
             self._pool = Pool(self._settings.connect_timeout_s)
             self.sends_token = gets_token == "always"
-        if self._settings.gcs_billing_project:
-            query = {**query, "userProject": self._settings.gcs_billing_project}
-        path, query_text = endpoint.path + path, encode_query(query)
+        path, query_text = endpoint.path + path, self._encoded(query)
         may_renew = gets_token != "never"
         while True:
-            sent = {"accept-encoding": "identity", "user-agent": USER_AGENT, **headers}
             token = await self.token.get() if self.sends_token else None
-            if token is not None:
-                sent["authorization"] = f"Bearer {token.value}"
+            sent = _with_token(token, headers)
             response = await self._pool.send(method, endpoint, path, query_text, sent, body)
             if response.status < 300 or response.status == accepting:
                 self.token.note_accepted()
@@ -107,6 +103,20 @@ class GcsRequests:
             elif not await self.token.replace(token):
                 return refusal
             may_renew = False
+
+    def start_get(
+        self, path: str, headers: Mapping[str, str], query: Mapping[str, str]
+    ) -> Answer | None:
+        """The first request of ``send``, if all that it needs is at hand."""
+        server, token = self._server.at_hand(), self.token.at_hand() if self.sends_token else None
+        if server is None or self._pool is None or (self.sends_token and token is None):
+            return None
+        endpoint, sent = server[0], _with_token(token, headers)
+        return self._pool.start_get(endpoint, endpoint.path + path, self._encoded(query), sent)
+
+    def _encoded(self, query: Mapping[str, str]) -> str:
+        project = self._settings.gcs_billing_project
+        return encode_query({**query, "userProject": project} if project else query)
 
     async def ask(
         self,
@@ -199,3 +209,10 @@ def _find_server(settings: OriginSettings) -> _Server:
     return _Server(
         endpoint, "always" if named_file(settings.table.credentials_file) else "on request"
     )
+
+
+def _with_token(token: GoogleToken | None, headers: Mapping[str, str]) -> dict[str, str]:
+    sent = {"accept-encoding": "identity", "user-agent": USER_AGENT, **headers}
+    if token is not None:
+        sent["authorization"] = f"Bearer {token.value}"
+    return sent

@@ -7,6 +7,7 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from cacheproxy._daemon.model import ListPage, ListQuery, ObjectInfo, folder_of
+from cacheproxy._daemon.origin.answer import Answer
 from cacheproxy._daemon.origin.base import Download, Origin
 from cacheproxy._daemon.origin.download import open_download, range_failure
 from cacheproxy._daemon.origin.pages import MAX_PAGE_BYTES, checked_page
@@ -59,6 +60,13 @@ class S3Origin:
             if is_first_block:
                 self._skips_range.setdefault(folder, True)
         return download
+
+    def start_get(self, url: ObjectUrl) -> Answer | None:
+        return self.requests.start_get(url, _WITH_CHECKSUMS)
+
+    def info_of_whole(self, answer: Answer, url: ObjectUrl, size: int) -> ObjectInfo | None:
+        self.requests.keys.note_accepted()
+        return parse_info(answer, url, size, True)
 
     async def stat(self, url: ObjectUrl) -> ObjectInfo:
         answer = await self.requests.send("HEAD", url, _WITH_CHECKSUMS)

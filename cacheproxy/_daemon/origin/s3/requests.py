@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import quote
 
-from cacheproxy._daemon.origin.answer import Response
+from cacheproxy._daemon.origin.answer import Answer, Response
 from cacheproxy._daemon.origin.endpoints import Endpoint
 from cacheproxy._daemon.origin.lookup import Lookup
 from cacheproxy._daemon.origin.pages import MAX_PAGE_BYTES
@@ -125,6 +125,18 @@ class S3Requests:
                 route.discovery = None
                 discovery.set()
 
+    def start_get(self, url: ObjectUrl, headers: Mapping[str, str]) -> Answer | None:
+        """The first request of ``send``, if all that it needs is at hand."""
+        route, is_anonymous = self._routes.get(url.bucket), self._settings.anonymous
+        if route is None or not route.is_known or self._pool is None:
+            return None
+        endpoint, keys = route.endpoint.at_hand(), None if is_anonymous else self.keys.at_hand()
+        if endpoint is None or (keys is None and not is_anonymous):
+            return None
+        path = f"{endpoint.path}/{quote(url.key)}"
+        sent = self._signed(keys, route.region, "GET", endpoint, path, "", headers)
+        return self._pool.start_get(endpoint, path, "", sent)
+
     async def ask(
         self,
         method: str,
@@ -230,6 +242,27 @@ class S3Requests:
             route.discovery = None
         return route, None
 
+    def _signed(
+        self,
+        keys: sigv4.AwsKeys | None,
+        region: str,
+        method: str,
+        endpoint: Endpoint,
+        path: str,
+        query: str,
+        headers: Mapping[str, str],
+    ) -> dict[str, str]:
+        sent = {"host": endpoint.authority, **headers}
+        if self._settings.requester_pays:
+            sent["x-amz-request-payer"] = "requester"
+        if keys is not None:
+            payload = headers.get("x-amz-content-sha256", sigv4.EMPTY_PAYLOAD)
+            sigv4.sign(keys, region, method, path, query, sent, payload, time.time())
+        # Unsigned, since a proxy on the way may change them.
+        sent["accept-encoding"] = "identity"
+        sent["user-agent"] = USER_AGENT
+        return sent
+
     async def _send_by(
         self,
         route: _Route,
@@ -242,21 +275,14 @@ class S3Requests:
         assert self._pool is not None
         key_path = f"/{quote(url.key)}" if url.key else ""
         query_text = encode_query(query) if query else ""
-        payload = sigv4.EMPTY_PAYLOAD if body is None else sigv4.UNSIGNED_PAYLOAD
-        payload = headers.get("x-amz-content-sha256", payload)
+        if body is not None and not self._settings.anonymous:
+            headers = {"x-amz-content-sha256": sigv4.UNSIGNED_PAYLOAD, **headers}
         may_move = may_renew = True
         while True:
             region, endpoint = route.region, await route.endpoint.get()
             keys = None if self._settings.anonymous else await self.keys.get()
             path = endpoint.path + key_path or "/"
-            sent = {"host": endpoint.authority, **headers}
-            if self._settings.requester_pays:
-                sent["x-amz-request-payer"] = "requester"
-            if keys is not None:
-                sigv4.sign(keys, region, method, path, query_text, sent, payload, time.time())
-            # Unsigned, since a proxy on the way may change them.
-            sent["accept-encoding"] = "identity"
-            sent["user-agent"] = USER_AGENT
+            sent = self._signed(keys, region, method, endpoint, path, query_text, headers)
             if method not in _READS and _is_conditional(headers):
                 # After it refuses one, MinIO hangs up unannounced, which would fail the next write.
                 sent["connection"] = "close"
