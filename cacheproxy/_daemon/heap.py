@@ -8,7 +8,7 @@ import platform
 # Hundreds of requests are alive at once. By default each is traced again and again, which took a
 # tenth of a fill's time.
 _YOUNG_OBJECTS = 50_000
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _TRIM_EVERY_S = 10.0
 
 
@@ -25,6 +25,9 @@ async def keep_heap_trimmed() -> None:
         return
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_ARENA_MAX, 1)
+    # Between trims a block's memory is used again, since fresh pages cost more than decrypting.
+    libc.mallopt(_M_MMAP_THRESHOLD, 8 * 2**20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
     while True:
         await asyncio.sleep(_TRIM_EVERY_S)
         await asyncio.to_thread(libc.malloc_trim, 0)
