@@ -136,6 +136,6 @@ WORKLOADS = (
         ranges=180_000,
     ),
     # So far away that two cores can keep as many requests in flight as a large node would.
-    Workload("far", "110 KB behind 3 s", "nothing", 130_000, SMALL_BYTES, 40, latency_s=3),
+    Workload("far", "110 KB behind 3 s", "nothing", 130_000, SMALL_BYTES, 75, latency_s=3),
     Workload("far-shards", "Shards behind 3 s", "nothing", 120, SHARD_BYTES, 40, latency_s=3),
 )

@@ -177,11 +177,13 @@ class Plan:
         # Several epochs in one manifest name each range again.
         for position in islice(self.order.all((url, block.start // BLOCK_BYTES)), 8 * MOST_RANGES):
             at = 2 * (position - self._bounds_base)
-            named.add(overlap(range(*self._bounds[at : at + 2]), block))
+            start, end = self._bounds[at], self._bounds[at + 1]
+            is_within = block.start <= start and end <= block.stop
+            named.add(range(start, end) if is_within else overlap(range(start, end), block))
             if len(named) == MOST_RANGES:
                 break
-        is_named = wanted and any(covers(each, wanted) for each in named)
-        return span_to_fetch(wanted, named, block) if is_named else block
+        is_named = wanted in named or any(covers(each, wanted) for each in named)
+        return span_to_fetch(wanted, named, block) if wanted and is_named else block
 
     def _next_use(self, url: str, index: int, start: int = 0) -> int:
         """The first unread position, from the floor or ``start`` on, that needs a block, or -1."""

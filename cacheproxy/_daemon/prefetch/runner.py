@@ -292,10 +292,12 @@ class Runner:
         job, manifest, entry = prefetch.manifest.job, prefetch.manifest, prefetch.entry
         text, start, end = (entry, 0, None) if isinstance(entry, str) else entry
         at_once = (start, end) == (0, None) and job.likely_bytes <= BLOCK_BYTES
-        known = None if isinstance(entry, str) else self._cache.get(text)
-        extent = Extent(manifest.first_span(entry, known), at_once, reservation)
         try:
-            cached, fetch = await self._finder.find(prefetch.url, text, extent, job.began_at)
+            cached, fetch = self._known_version(entry, job.began_at), None
+            if cached is None:
+                known = None if isinstance(entry, str) else self._cache.get(text)
+                extent = Extent(manifest.first_span(entry, known), at_once, reservation)
+                cached, fetch = await self._finder.find(prefetch.url, text, extent, job.began_at)
         finally:
             job.probes -= 1
             manifest.checking.discard(prefetch.position)
@@ -334,6 +336,12 @@ class Runner:
                 await self._await(fill)
         finally:
             job.lead_bytes -= unforeseen_bytes
+
+    def _known_version(self, entry: Entry, since: float) -> CachedObject | None:
+        """For a range, of which an object has many: what needs no question to the origin."""
+        if isinstance(entry, str) or self._finder.is_loading:
+            return None
+        return self._revalidator.lookup(entry[0], self._clock(), since)
 
     async def _await(self, fill: Fill) -> None:
         await fill.ended()

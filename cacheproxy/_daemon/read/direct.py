@@ -17,8 +17,9 @@ from cachetools import FIFOCache
 from msgspec import Struct
 
 from cacheproxy._daemon.access import Access, AllowedUrl
-from cacheproxy._daemon.blocks import Block, CachedObject, block_span, blocks_between
+from cacheproxy._daemon.blocks import Block, CachedObject, block_span, blocks_between, part_in
 from cacheproxy._daemon.cache.blockstore import Ticket
+from cacheproxy._daemon.counters import ReadResult
 from cacheproxy._daemon.model import Entry, url_of
 from cacheproxy._daemon.policy.freshness import LEASE_S
 from cacheproxy._daemon.read.progress import Progress
@@ -141,30 +142,29 @@ class Direct(Sources):
         blocks.sort(key=attrgetter("start"))
         return self._grant([Stretch(entry, cached, range(0), blocks[:_MOST_FILES])], asker, until)
 
-    def is_arriving(self, url: str) -> bool:
+    def is_arriving(self, entry: Entry) -> bool:
         """Whether a fetch is under way that may soon leave a file to read."""
-        cached = self.cache.get(url)
-        if cached is not None and cached.size > BLOCK_BYTES:
-            return False
-        fill = (
-            None
-            if cached is None or cached.has_blocks
-            else self.fetcher.get(cached, range(cached.size))
-        )
+        cached, fill = self.cache.get(url := url_of(entry)), None
+        if cached is not None:
+            wanted = range(cached.size)
+            # A long stretch of a large object is better followed over HTTP as it arrives.
+            if cached.size > BLOCK_BYTES and len(wanted := part_in(entry, wanted)) > SMALL_BYTES:
+                return False
+            fill = None if cached.covering(wanted) else self.fetcher.get(cached, wanted)
         return (fill is not None and not fill.has_ended) or url in self.revalidator.pending
 
-    async def await_arrival(self, url: str, job: str | None) -> bool:
+    async def await_arrival(self, entry: Entry, job: str | None) -> bool:
         """Wait briefly, and say whether that was for bytes and not only for a recheck.
 
         A fetch that takes longer is joined by a read over HTTP.
         """
-        cached = self.cache.get(url)
-        was_missing = cached is None or not cached.has_blocks
-        purpose = self.accounting.purpose(url, 0, job)
+        cached, was_missing = self.cache.get(url_of(entry)), not self.cache.blocks_of(entry)
+        index = 0 if isinstance(entry, str) else entry[1] // BLOCK_BYTES
+        purpose = self.accounting.purpose(entry, index, job)
         with self.accounting.waiting(purpose):
             for _ in range(_MOST_GATHERS):
                 await asyncio.sleep(_GATHER_S)
-                if not self.is_arriving(url):
+                if not self.is_arriving(entry):
                     break
         self.accounting.record_wait(purpose)
         return was_missing or not (cached and self.cache.is_current(cached))
@@ -201,13 +201,19 @@ class Direct(Sources):
             expected, read[0] = accounting.expect(first.url, 0, grant.job), None
             accounting.record_hits([first], expected, waited=True)
         blocks: list[Block] = []
-        for located in read:
+        for place, located in enumerate(read):
             if isinstance(located, Block):
                 blocks.append(located)
             elif located is not None and located.span:
                 accounting.record_batch(blocks, grant.job)
                 blocks = []
-                self._count(located.cached, located.entry, located.span, grant.job)
+                self._count(
+                    located.cached,
+                    located.entry,
+                    located.span,
+                    grant.job,
+                    waited=grant.waited and not place,
+                )
         accounting.record_batch(blocks, grant.job)
 
     def count_ranges(
@@ -232,11 +238,20 @@ class Direct(Sources):
             if reads_on and count == len(ranges):
                 progress.read_ahead(start)
 
-    def _count(self, cached: CachedObject, entry: Entry, span: range, job: str | None) -> Progress:
+    def _count(
+        self,
+        cached: CachedObject,
+        entry: Entry,
+        span: range,
+        job: str | None,
+        *,
+        waited: bool = False,
+    ) -> Progress:
         accounting, indexes = self.accounting, blocks_between(span.start, span.stop)
         first = cached.covering(range(span.start, span.start + 1))
         was_prefetched = first is not None and accounting.is_prefetched(first)
-        accounting.record_reads("prefetched" if was_prefetched else "hit", len(span))
+        result: ReadResult = "waited" if waited else "prefetched" if was_prefetched else "hit"
+        accounting.record_reads(result, len(span))
         purpose = accounting.purpose(entry, indexes[0], job)
         url = AllowedUrl(parse_url(cached.url))
         progress = Progress(self, url, cached, span.start, span.stop, purpose)

@@ -158,8 +158,10 @@ class Reader(Sources):
         is_opening = (start, end) == _OPENING
         may_be_all = may_be_small and is_opening and not self._is_large.get(folder_of(text))
         span = block_span(None, start // BLOCK_BYTES)
-        if purpose.expected is not None and not may_be_all:
-            span = purpose.expected.plan.first_span(purpose.entry, known)
+        expected, now = purpose.expected, self.accounting.clock()
+        # Where the version is known, the read itself fetches what it lacks.
+        if expected and not may_be_all and not self.revalidator.lookup(text, now, expected.since):
+            span = expected.plan.first_span(purpose.entry, known)
         return Extent(span, at_once, Reservation(purpose.priority), may_be_all)
 
     async def _find(

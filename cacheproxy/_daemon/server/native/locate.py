@@ -18,7 +18,7 @@ from aiohttp import web
 from msgspec import Meta, Struct, field
 
 from cacheproxy._daemon.blocks import Block
-from cacheproxy._daemon.model import Entry, url_of
+from cacheproxy._daemon.model import Entry
 from cacheproxy._daemon.policy.freshness import LEASE_S
 from cacheproxy._daemon.read.direct import Asker, Grant, Stretch
 from cacheproxy._daemon.server.native.documents import Count, Fields, RangedEntry
@@ -122,9 +122,9 @@ async def objects(request: NativeRequest) -> web.StreamResponse:
                 count_reads(reads_on=True)
             grant = direct.lease(entries[0], asker, asked.etag)
         elif asked.in_order:
-            if waits := not asked.ahead and direct.is_arriving(url_of(entries[0])):
+            if waits := not asked.ahead and direct.is_arriving(entries[0]):
                 count_reads()
-                waits = await direct.await_arrival(url_of(entries[0]), asker.job)
+                waits = await direct.await_arrival(entries[0], asker.job)
             grant = direct.locate_run(entries, asker, waited=waits)
         else:
             grant = direct.locate(entries, asker)
