@@ -68,6 +68,7 @@ class Prefilled(NamedTuple):
 
     def _write_files(self) -> None:
         folder = self._folder()
+        folder.blocks.mkdir(parents=True, exist_ok=True)
         files = BlockFiles(folder.blocks, folder.folder_mode, folder.file_mode)
         for subfolder in range(SUBFOLDERS):
             for number in range(subfolder, self.count, SUBFOLDERS):

@@ -151,3 +151,19 @@ def test_a_range_of_a_manifest_costs_its_owner_an_extent_and_no_block(bucket, st
     with Client(node.url) as client:
         assert [part for _, part in client.stream(ranges)] == [body[a:b] for _, a, b in ranges]
     assert bucket.sent_bytes() == metric(owner, "peer_served_bytes_total") == 10_000
+
+
+def test_a_long_job_takes_its_peers_objects_as_orders_and_sees_every_change(
+    bucket, start_cluster, monkeypatch
+):
+    monkeypatch.setattr("cacheproxy._daemon.prefetch.runner._FETCHES_BEFORE_OWN_ORDERS", 1)
+    first, second = start_cluster(2)
+    old = put_many(bucket, 200)
+    assert not wrong_among(first, old)
+    bodies = old | put_many(bucket, 100, seed=1000)
+    bucket.reset_counts()
+    assert bodies != old
+    with Client(second.url) as client:
+        assert dict(client.stream(list(bodies))) == bodies
+    assert bucket.count("get") == 100
+    assert second.service.workers._executor.cluster is not None

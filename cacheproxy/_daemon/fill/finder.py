@@ -196,18 +196,20 @@ class Finder:
         use_of: Callable[[str], Priority],
         on_ending: Callable[[int], None],
         on_end: Callable[[Answered], None],
+        from_peers_since: float | None = None,
     ) -> None:
         """Have a worker get the versions and first blocks of unknown keys of one bucket.
 
         There is no task for them here. As some end, ``on_ending`` is told their number, so that it
         gives back their room and memory, and then ``on_end`` what came of them.
         """
-        revalidator, asked_at, tag = (
-            self._revalidator,
-            self._clock(),
-            self._cache.names.tag_of(texts[0]),
-        )
+        revalidator, asked_at = self._revalidator, self._clock()
         checks = {text: revalidator.begin(text, asked_at, wants_body=True) for text in texts}
+        tag, cluster = self._cache.names.tag_of(texts[0]), self._fetcher.cluster
+        orders = [FillOrder(text, room_bytes, tag=tag) for text in texts]
+        for order in orders if cluster and from_peers_since is not None else ():
+            since = self._peer_since(order.url, None, from_peers_since or 0.0, recheck=False)
+            order.peer_since = checks[order.url].peer_since = since
 
         def conclude(ended: Ended) -> None:
             on_ending(len(ended))
@@ -219,16 +221,18 @@ class Finder:
                     unfinished[text] = None
                     continue
                 info = result.info
-                if self._fetcher.cluster is not None:
-                    self._fetcher.cluster.note_source(text)
+                if (checked_at := result.checked_at) is not None:
+                    checks[text].asked_at, checks[text].is_aged = checked_at, checked_at < asked_at
+                elif cluster is not None:
+                    cluster.note_source(text)
                 if self._take(text, checks[text], result, use_of(text), now):
                     sizes.append(info.size)
                 else:
                     unfinished[text] = block_length(info.size, 0)
             on_end(Answered(sizes, unfinished, info))
 
-        orders = [FillOrder(text, room_bytes, tag=tag) for text in texts]
-        self._fetcher.workers.submit(client, orders, conclude)
+        peers = None if from_peers_since is None else cluster
+        self._fetcher.workers.submit(client, orders, conclude, peers)
 
     def _take(
         self, text: str, check: PendingCheck, result: FillResult, use: Priority, now: float

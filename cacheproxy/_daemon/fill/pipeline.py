@@ -37,6 +37,8 @@ class FillResult(Struct, gc=False):
     file: StoredFile | None = None
     # From a worker: ``info`` as the index keeps it, if the file is all of the object.
     packed: Packed | None = None
+    # If an order was answered by a peer: when that had checked the version.
+    checked_at: float | None = None
 
 
 async def open_block(

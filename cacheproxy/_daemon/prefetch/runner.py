@@ -168,33 +168,42 @@ class Runner:
     ) -> bool:
         """Start such entries, for which room has been made. False if they are not taken."""
         positions = {url_of(entry): at for at, entry in enumerate(entries, first.position)}
-        of_peers = {}
+        of_peers, job = {}, first.manifest.job
         if (cluster := self._fetcher.cluster) is not None:
-            # Only the daemon is connected to the peers.
             of_peers = {it: positions.pop(it) for it in list(positions) if not cluster.owns(it)}
-        memory, size = self._fetcher.memory, len(positions) * room_bytes
+        # Readers cannot follow an order, so the daemon takes only those of a job with very many.
+        is_long = job.fetches >= _FETCHES_BEFORE_OWN_ORDERS and room_bytes <= SMALL_BYTES
+        memory, size = self._fetcher.memory, (len(positions) + is_long * len(of_peers)) * room_bytes
         # Unlike the daemon's own requests, these hold memory while their bucket is silent.
         is_within_share = self._in_workers_bytes + size <= memory.background_bytes * 2 // 3
-        # Readers cannot follow an order, so the daemon takes only those of a job with very many.
-        is_long = (
-            first.manifest.job.fetches >= _FETCHES_BEFORE_OWN_ORDERS and room_bytes <= SMALL_BYTES
-        )
         may_start = is_within_share and (is_long or self._fetcher.workers.ready)
         if not (may_start and memory.try_take(size, background=True)):
             return False
         self._in_workers_bytes += size
-        for text, position in of_peers.items():
+        if positions:
+            self._submit(first, positions, priority, room_bytes, None)
+        if of_peers and is_long:
+            self._submit(first, of_peers, priority, room_bytes, job.began_at)
+        for text, position in () if is_long else of_peers.items():
             prefetch = Prefetch(first.manifest, position, text, AllowedUrl(parse_url(text)))
             self.start_entry(prefetch, self._cache.reserve(priority, text, room_bytes))
-        if not (texts := list(positions)):
-            return True
+        return True
+
+    def _submit(
+        self,
+        first: Prefetch,
+        positions: dict[str, int],
+        priority: Priority,
+        room_bytes: int,
+        from_peers_since: float | None,
+    ) -> None:
+        texts = list(positions)
         reservation = self._cache.reserve(priority, max(texts, key=len), room_bytes, len(texts))
         run = _Run(first, positions, reservation, reservation.held_bytes // len(texts), room_bytes)
         self._count(first, len(texts), reservation.held_bytes)
         client = self._fetcher.origins.client(first.url)
         callbacks = run.use_of, partial(self._release, run), partial(self._end_in_workers, run)
-        self._finder.submit(client, texts, room_bytes, *callbacks)
-        return True
+        self._finder.submit(client, texts, room_bytes, *callbacks, from_peers_since)
 
     def conclude(self, prefetch: Prefetch) -> None:
         """Count an entry as ready, if nothing of it is left to do."""

@@ -17,6 +17,7 @@ from cacheproxy._daemon.origin import head_start
 from cacheproxy._daemon.origin.head_start import HeadStart
 from cacheproxy._daemon.origin.registry import Origins
 from cacheproxy._daemon.origin.transfer import Transfer
+from cacheproxy._daemon.peers.cluster import Cluster
 from cacheproxy._daemon.store.files import BlockFiles
 from cacheproxy._daemon.tasks import Tasks
 from cacheproxy._protocol.urls import parse_url
@@ -41,6 +42,8 @@ class Executor:
         self._excess_bytes = 0
         # What ends from then on is dropped.
         self.is_closed = False
+        # Only the daemon is connected to the peers.
+        self.cluster: Cluster | None = None
         self._writers = [Writer(it, on_outcomes) for it in files]
         for writer in self._writers:
             tasks.keep_running(writer.run)
@@ -48,7 +51,8 @@ class Executor:
     def carry_out(self, orders: list[FillOrder]) -> None:
         for order in orders:
             url = AllowedUrl(parse_url(order.url))
-            is_small = order.known is None and order.room_bytes <= head_start.MOST_BYTES
+            is_first = order.known is None and order.peer_since is None
+            is_small = is_first and order.room_bytes <= head_start.MOST_BYTES
             client = self._origins.client(url)
             if not (is_small and HeadStart.begin(client, url, partial(self._go_on, order))):
                 self._tasks.spawn(self._run(order, url, None))
@@ -82,13 +86,18 @@ class Executor:
         client, known = self._origins.client(url), order.known
         asked_at = time.monotonic() if start is None else start.sent_at
         after = client.no_failures(WORKERS_SHARE_OF_DEADLINE)
+        checked_at = None
         if start is not None:
-            opening = start.transfer(after)
-        elif known is None:
-            opening = Transfer.begin(client, url, after=after)
+            transfer = await start.transfer(after)
+        elif known is not None:
+            transfer = await open_block(client, url, known, order.span(known.size), after)
+        elif order.peer_since is None or self.cluster is None:
+            transfer = await Transfer.begin(client, url, after=after)
+        elif peer := await self.cluster.check(client, url, 0, None, order.peer_since):
+            transfer, checked_at = peer, peer.checked_at
         else:
-            opening = open_block(client, url, known, order.span(known.size), after)
-        with closing(await opening) as transfer:
+            return Outcome(order.file_id)
+        with closing(transfer):
             transfer.share_of_deadline = WORKERS_SHARE_OF_DEADLINE
             latency_s, known = time.monotonic() - asked_at, known or transfer.info
             excess_bytes = max(0, len(span := order.span(known.size)) - order.room_bytes)
@@ -98,7 +107,9 @@ class Executor:
                 result = await run_fill(transfer, known, span, None)
             finally:
                 self._excess_bytes += excess_bytes
-        return _outcome(order, result.info, result.crcs, cast(bytes, result.body), latency_s)
+        outcome = _outcome(order, result.info, result.crcs, cast(bytes, result.body), latency_s)
+        outcome.checked_at = checked_at
+        return outcome
 
     async def _take_memory(self, size: int) -> bool:
         give_up_at = time.monotonic() + _MEMORY_PATIENCE_S

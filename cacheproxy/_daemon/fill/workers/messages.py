@@ -33,6 +33,8 @@ class FillOrder(Struct, array_like=True, gc=False):
     known: ObjectInfo | None = None
     # Of the endpoint, for ``Outcome.packed``.
     tag: str = ""
+    # Its owner is to be asked, for a version that it has checked since then.
+    peer_since: float | None = None
     file_id: int = 0
     # None if no disk can take the file, and the daemon is to have the bytes.
     disk: int | None = None
@@ -53,6 +55,8 @@ class Outcome(Struct, array_like=True, gc=False):
     # The block, if it could not be written.
     body: bytes | None = None
     packed: Packed | None = None
+    # Of a peer's check.
+    checked_at: float | None = None
 
 
 class Report(Struct, array_like=True):

@@ -21,6 +21,7 @@ from cacheproxy._daemon.fill.workers.executor import Executor
 from cacheproxy._daemon.fill.workers.messages import FillOrder, Outcome, Report
 from cacheproxy._daemon.origin.client import OriginClient
 from cacheproxy._daemon.origin.registry import Origins
+from cacheproxy._daemon.peers.cluster import Cluster
 from cacheproxy._daemon.store.volumes import Volumes
 from cacheproxy._daemon.tasks import Tasks, ends_within
 from cacheproxy._protocol.blockfile import BLOCK_BYTES
@@ -85,10 +86,23 @@ class Workers:
         return bool(self.ready)
 
     def submit(
-        self, client: OriginClient, orders: list[FillOrder], on_end: Callable[[Ended], None]
+        self,
+        client: OriginClient,
+        orders: list[FillOrder],
+        on_end: Callable[[Ended], None],
+        peers: Cluster | None = None,
     ) -> None:
-        """The caller holds their room, on the disk and in the budget for memory."""
-        worker = min(self.ready, key=_load) if self.ready else self._own or self._start_own()
+        """The caller holds their room, on the disk and in the budget for memory.
+
+        Orders for ``peers`` stay in the daemon.
+        """
+        worker = (
+            min(self.ready, key=_load)
+            if self.ready and not peers
+            else self._own or self._start_own()
+        )
+        if peers is not None and self._executor is not None:
+            self._executor.cluster = peers
         submission, room_bytes = _Submission(client, on_end), sum(it.room_bytes for it in orders)
         if (volume := self._volume.choose(room_bytes)) is not None:
             volume.space.reserved_bytes += room_bytes
@@ -217,8 +231,12 @@ class Workers:
                 space.take(order.url, length)
                 self._volume[order.disk].note_write()
                 file = StoredFile(order.file_id, order.url, length, outcome.crc32, order.disk)
-                return FillResult(info, outcome.crcs, b"", file, outcome.packed)
-        return None if info is None else FillResult(info, outcome.crcs, body or b"")
+                return FillResult(info, outcome.crcs, b"", file, outcome.packed, outcome.checked_at)
+        return (
+            None
+            if info is None
+            else FillResult(info, outcome.crcs, body or b"", checked_at=outcome.checked_at)
+        )
 
     async def _end(self, process: asyncio.subprocess.Process, worker: _Worker | None) -> None:
         if worker in self.ready:
