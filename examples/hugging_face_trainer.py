@@ -52,6 +52,8 @@ def main():
     for entry in trainer.state.log_history:
         if "loss" in entry and trainer.is_world_process_zero():
             print(f"step {entry['step']}: loss {entry['loss']:.6f}")
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -143,7 +143,11 @@ class CachedObject:
         index = span.start // BLOCK_BYTES
         if (whole := self._whole.get(index)) is not None:
             return whole
-        return next((it for it in self._extents.get(index, ()) if covers(it.span, span)), None)
+        start, stop = span.start, span.stop
+        for extent in self._extents.get(index, ()):
+            if extent.start <= start and stop <= extent.start + extent.length:
+                return extent
+        return None
 
     def blocks_for(self, entry: Entry) -> list[Block]:
         """Those that an entry would be read from."""

@@ -57,7 +57,7 @@ class Answered(NamedTuple):
     info: ObjectInfo | None
 
 
-class Extent(NamedTuple):
+class Need(NamedTuple):
     """What is needed first: these bytes, within one block. They may pass the object's end."""
 
     span: range
@@ -95,7 +95,7 @@ class Finder:
         self,
         url: AllowedUrl,
         text: str,
-        extent: Extent | None,
+        need: Need | None,
         job_began_at: float | None = None,
         *,
         recheck: bool = False,
@@ -111,7 +111,7 @@ class Finder:
             return Found(cached)
         else:
             not_before = job_began_at or arrived_at - self._origins.settings.ttl_s
-            if self._has_what_is_wanted(text, extent) and text not in self._revalidator.pending:
+            if self._has_what_is_wanted(text, need) and text not in self._revalidator.pending:
                 await self._bulk.wait_for(url, is_for_peer=is_for_peer)
                 if (cached := self._revalidator.lookup(text, arrived_at, job_began_at)) is not None:
                     return Found(cached)
@@ -124,10 +124,10 @@ class Finder:
             )
             is_own = check is None
             if check is None:
-                check, work = self._ask(url, text, extent)
+                check, work = self._ask(url, text, need)
                 if self._fetcher.cluster is not None and not is_for_peer:
-                    check.peer_since = self._peer_since(text, extent, not_before, recheck)
-                if extent is not None and extent.reservation.ahead and extent.at_once:
+                    check.peer_since = self._peer_since(text, need, not_before, recheck)
+                if need is not None and need.reservation.ahead and need.at_once:
                     # No client can cancel a prefetch, so it needs no second task.
                     await work
                 else:
@@ -251,43 +251,43 @@ class Finder:
         return self._fetcher.take(check.cached, result, use)
 
     def _ask(
-        self, url: AllowedUrl, text: str, extent: Extent | None
+        self, url: AllowedUrl, text: str, need: Need | None
     ) -> tuple[PendingCheck, Coroutine[Any, Any, None]]:
         """A new check, and the work that answers it."""
-        if self._has_what_is_wanted(text, extent):
-            extent = None
-        check = self._revalidator.begin(text, self._clock(), wants_body=extent is not None)
-        return check, self._run(url, text, check, extent)
+        if self._has_what_is_wanted(text, need):
+            need = None
+        check = self._revalidator.begin(text, self._clock(), wants_body=need is not None)
+        return check, self._run(url, text, check, need)
 
     def _peer_since(
-        self, text: str, extent: Extent | None, not_before: float, recheck: bool
+        self, text: str, need: Need | None, not_before: float, recheck: bool
     ) -> float | None:
         cluster, cached = self._fetcher.cluster, self._cache.get(text)
-        start = 0 if extent is None else extent.span.start
+        start = 0 if need is None else need.span.start
         if cluster is None or cluster.owns(text, start):
             return None
         since = LONG_AGO if cluster.is_immutable(text) and not recheck else not_before
         return since if cached is None else max(since, cached.checked_at)
 
-    def _has_what_is_wanted(self, text: str, extent: Extent | None) -> bool:
+    def _has_what_is_wanted(self, text: str, need: Need | None) -> bool:
         cached = self._cache.get(text)
-        if cached is None or extent is None or extent.span.start >= max(1, cached.size):
+        if cached is None or need is None or need.span.start >= max(1, cached.size):
             return cached is not None
-        return not self._fetcher.is_missing(cached, overlap(extent.span, range(cached.size)))
+        return not self._fetcher.is_missing(cached, overlap(need.span, range(cached.size)))
 
     async def _run(
-        self, url: AllowedUrl, text: str, check: PendingCheck, extent: Extent | None
+        self, url: AllowedUrl, text: str, check: PendingCheck, need: Need | None
     ) -> None:
         transfer = None
         fills: list[Fill] = []
         try:
-            info, transfer = await self._answer(url, check, extent)
+            info, transfer = await self._answer(url, check, need)
             self._revalidator.conclude(text, check, info)
             # If it keeps changing, those who asked get this version, and nobody else does.
             cached = check.cached or CachedObject(text, info, 0.0)
             check.cached, check.wants_body = cached, transfer is not None
-            if transfer is not None and extent is not None:
-                fills = self._fetcher.expect(cached, _spans(extent, info.size), extent.reservation)
+            if transfer is not None and need is not None:
+                fills = self._fetcher.expect(cached, _spans(need, info.size), need.reservation)
         except BaseException as error:
             self._revalidator.conclude(text, check, None)
             check.error = shareable(error)
@@ -303,12 +303,12 @@ class Finder:
             await self._fetcher.run(url, fills, transfer)
 
     async def _answer(
-        self, url: AllowedUrl, check: PendingCheck, extent: Extent | None
+        self, url: AllowedUrl, check: PendingCheck, need: Need | None
     ) -> tuple[ObjectInfo, Transfer | None]:
         """Ask until nothing that was seen meanwhile contradicts the answer."""
         for asks_left in range(_MOST_ASKS - 1, -1, -1):
             try:
-                info, transfer = await self._request(url, check, extent)
+                info, transfer = await self._request(url, check, need)
             except NotFoundError:
                 if not asks_left or check.conflicts <= {ABSENT}:
                     raise
@@ -325,39 +325,39 @@ class Finder:
         return info, transfer
 
     async def _request(
-        self, url: AllowedUrl, check: PendingCheck, extent: Extent | None
+        self, url: AllowedUrl, check: PendingCheck, need: Need | None
     ) -> tuple[ObjectInfo, Transfer | None]:
         client, cluster = self._origins.client(url), self._fetcher.cluster
         if cluster is None:
-            return await _from_origin(client, url, extent)
-        start, end = (0, 0) if extent is None else extent.bounds
+            return await _from_origin(client, url, need)
+        start, end = (0, 0) if need is None else need.bounds
         since = check.peer_since
         if since is None or not (peer := await cluster.check(client, url, start, end, since)):
             try:
-                return await _from_origin(client, url, extent)
+                return await _from_origin(client, url, need)
             finally:
                 cluster.note_source(str(url))
         check.asked_at, check.is_aged = peer.checked_at, peer.checked_at < check.asked_at
-        if extent is not None and start < max(1, peer.info.size):
+        if need is not None and start < max(1, peer.info.size):
             return peer.info, peer
         peer.close()
         return peer.info, None
 
 
 async def _from_origin(
-    client: OriginClient, url: AllowedUrl, extent: Extent | None
+    client: OriginClient, url: AllowedUrl, need: Need | None
 ) -> tuple[ObjectInfo, Transfer | None]:
-    if extent is not None:
+    if need is not None:
         with suppress(RangeNotSatisfiableError):
-            transfer = await Transfer.begin(client, url, *extent.bounds)
+            transfer = await Transfer.begin(client, url, *need.bounds)
             return transfer.info, transfer
     return await client.stat(url), None
 
 
-def _spans(extent: Extent, size: int) -> list[range]:
-    """What is taken from the answer to a request for ``extent``."""
-    if extent.at_once and block_count(size) <= _MOST_BLOCKS_IN_ONE_ANSWER:
+def _spans(need: Need, size: int) -> list[range]:
+    """What is taken from the answer to a request for ``need``."""
+    if need.at_once and block_count(size) <= _MOST_BLOCKS_IN_ONE_ANSWER:
         return [block_span(size, index) for index in range(block_count(size))]
-    span = overlap(extent.span, range(size))
+    span = overlap(need.span, range(size))
     # A small object is only ever cached whole.
     return [span] if size > BLOCK_BYTES or len(span) == size else []

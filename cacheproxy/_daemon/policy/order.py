@@ -52,8 +52,8 @@ class Order:
         digest = hash(key)
         if bucket := self._buckets.get(digest & _BUCKET_MASK):
             digests, positions = bucket
-            limit = bisect_left(positions, end) * _WIDTH
-            while (offset := digests.rfind(_pack(digest), 0, limit)) >= 0:
+            limit, needle = bisect_left(positions, end) * _WIDTH, _pack(digest)
+            while (offset := digests.rfind(needle, 0, limit)) >= 0:
                 if offset % _WIDTH == 0:
                     yield positions[offset // _WIDTH]
                 limit = offset + _WIDTH - 1

@@ -20,7 +20,7 @@ from cacheproxy._daemon.blocks import (
 from cacheproxy._daemon.cache.index import CacheIndex, Reservation
 from cacheproxy._daemon.fill.fetcher import Fetcher
 from cacheproxy._daemon.fill.fill import Fill
-from cacheproxy._daemon.fill.finder import Answered, Extent, Finder
+from cacheproxy._daemon.fill.finder import Answered, Finder, Need
 from cacheproxy._daemon.fill.revalidator import Revalidator
 from cacheproxy._daemon.model import Entry, ObjectInfo, url_of
 from cacheproxy._daemon.policy.eviction import Priority
@@ -305,8 +305,8 @@ class Runner:
             cached, fetch = self._known_version(entry, job.began_at), None
             if cached is None:
                 known = None if isinstance(entry, str) else self._cache.get(text)
-                extent = Extent(manifest.first_span(entry, known), at_once, reservation)
-                cached, fetch = await self._finder.find(prefetch.url, text, extent, job.began_at)
+                need = Need(manifest.first_span(entry, known), at_once, reservation)
+                cached, fetch = await self._finder.find(prefetch.url, text, need, job.began_at)
         finally:
             job.probes -= 1
             manifest.checking.discard(prefetch.position)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from cacheproxy._daemon.access import Access
 from cacheproxy._daemon.blocks import CachedObject, block_span, overlap, part_in
 from cacheproxy._daemon.cache.index import Reservation
-from cacheproxy._daemon.fill.finder import Extent, Finder
+from cacheproxy._daemon.fill.finder import Finder, Need
 from cacheproxy._daemon.model import Entry, ObjectInfo
 from cacheproxy._daemon.peers.messages import Ask
 from cacheproxy._daemon.policy.freshness import LONG_AGO
@@ -69,11 +69,11 @@ class PeerReader(Sources):
         entry = ask.url if is_whole else (ask.url, ask.start, ask.end)
         purpose = Purpose(entry, None, expect(entry, index))
         span = range(0) if ask.end == 0 else part_in(entry, block_span(None, index))
-        extent = Extent(span, is_whole, Reservation(purpose.priority)) if span else None
+        need = Need(span, is_whole, Reservation(purpose.priority)) if span else None
         began_at = LONG_AGO if ask.known else max(since, LONG_AGO)
         for recheck in (False, True):
             cached, _ = await self._finder.find(
-                url, ask.url, extent, began_at, recheck=recheck, is_for_peer=True
+                url, ask.url, need, began_at, recheck=recheck, is_for_peer=True
             )
             if _suits(cached.info, cached.checked_at, ask, since):
                 break

@@ -9,7 +9,7 @@ from cacheproxy._daemon.access import Access, AllowedUrl
 from cacheproxy._daemon.blocks import Block, CachedObject, block_span, blocks_between, overlap
 from cacheproxy._daemon.cache.index import Reservation
 from cacheproxy._daemon.counters import ReadResult
-from cacheproxy._daemon.fill.finder import Extent, Finder, Found
+from cacheproxy._daemon.fill.finder import Finder, Found, Need
 from cacheproxy._daemon.model import ObjectInfo, folder_of, url_of
 from cacheproxy._daemon.prefetch.autowarm import AutoWarm
 from cacheproxy._daemon.read.accounting import Purpose
@@ -123,13 +123,13 @@ class Reader(Sources):
         try:
             url = self._access.allow(asked)
             arrived_at = self.accounting.clock()
-            extent = self._extent(text, start, end, purpose)
+            need = self._need(text, start, end, purpose)
             stretch = range(_NO_END) if start is None else range(start, end or _NO_END)
-            cached, fetch = await self._find(url, extent, stretch, purpose, fresh)
+            cached, fetch = await self._find(url, need, stretch, purpose, fresh)
             is_past_end = byte_range is not None and (start or 0) >= cached.size
             if is_past_end and cached.checked_at < arrived_at:
                 # It may have grown.
-                cached, fetch = await self._find(url, extent, stretch, purpose, True)
+                cached, fetch = await self._find(url, need, stretch, purpose, True)
             bounds = (0, cached.size) if byte_range is None else byte_range.within(cached.size)
         except CacheProxyError as error:
             self.accounting.counters.read_errors[error.code] += 1
@@ -146,9 +146,7 @@ class Reader(Sources):
         block = self.revalidator.lookup_small(text, until, since)
         return block if block and block.length <= limit and self._access.may_read(text) else None
 
-    def _extent(
-        self, text: str, start: int | None, end: int | None, purpose: Purpose
-    ) -> Extent | None:
+    def _need(self, text: str, start: int | None, end: int | None, purpose: Purpose) -> Need | None:
         if start is None:
             return None  # Which block holds the last bytes depends on the size.
         known = self.cache.get(text)
@@ -162,10 +160,10 @@ class Reader(Sources):
         # Where the version is known, the read itself fetches what it lacks.
         if expected and not may_be_all and not self.revalidator.lookup(text, now, expected.since):
             span = expected.plan.first_span(purpose.entry, known)
-        return Extent(span, at_once, Reservation(purpose.priority), may_be_all)
+        return Need(span, at_once, Reservation(purpose.priority), may_be_all)
 
     async def _find(
-        self, url: AllowedUrl, extent: Extent | None, stretch: range, purpose: Purpose, fresh: bool
+        self, url: AllowedUrl, need: Need | None, stretch: range, purpose: Purpose, fresh: bool
     ) -> Found:
         text = url_of(purpose.entry)
         began_at, now = purpose.expected and purpose.expected.since, self.accounting.clock()
@@ -180,7 +178,7 @@ class Reader(Sources):
             return Found(cached)
         try:
             with self.accounting.waiting(purpose):
-                return await self._finder.find(url, text, extent, began_at, recheck=fresh)
+                return await self._finder.find(url, text, need, began_at, recheck=fresh)
         except OriginUnavailableError:
             if may_be_stale and (cached := self._stale(text, stretch)):
                 return Found(cached)
