@@ -35,6 +35,8 @@ Call = Callable[[Origin], Awaitable[T]]
 # For a bucket that has never answered, or is known to be down. Others get the whole deadline.
 _MOST_FAILURES = 8
 _FEWEST_TO_TIME = 8
+# A node's ranks start together, and each asks for several batches at once.
+_FIRST_WIDTH_OF_SEVERAL_JOBS = 384
 _CLOSE = methodcaller("close")
 
 
@@ -82,8 +84,9 @@ class OriginClient:
         if origin is not self.origin:
             self.origin, self.is_down = origin, False
 
-    def prefetch_width(self) -> int:
-        return min(self.concurrency.limit, self._ramped_width())
+    def prefetch_width(self, jobs: int = 1) -> int:
+        first_width = FIRST_WIDTH if jobs <= 1 else _FIRST_WIDTH_OF_SEVERAL_JOBS
+        return min(self.concurrency.limit, max(first_width, self._ramped_width()))
 
     async def stat(self, url: AllowedUrl) -> ObjectInfo:
         return await self.ask(url, "stat", lambda origin: origin.stat(url))

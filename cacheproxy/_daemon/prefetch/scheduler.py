@@ -327,7 +327,7 @@ class Scheduler:
 
     def _spare_requests(self, url: ObjectUrl) -> int:
         own = self._runner.requests[url[:2]]
-        width = self._origins.client(url).prefetch_width()
+        width = self._origins.client(url).prefetch_width(len(self._leads))
         most = min(width, window.most_in_flight(self._cache.space.limit_bytes))
         others = self._runner.requests.total() - own
         return min(most, window.bucket_share(self._origins.most_prefetches, others)) - own
