@@ -34,6 +34,7 @@ _STEPS_A_TURN = 32
 _MOST_SINGLE_READS = 8
 _SHORT_TURNS = 32
 _STEPS_A_SHORT_TURN = 2
+_LEAD_TO_SPARE = 128
 # Entries that are cached need so little that a step takes several.
 _CACHED_A_STEP = 32
 # A listing goes on for a page for each entry that waits for it, up to so many.
@@ -129,6 +130,9 @@ class Scheduler:
         if reads:
             self._short_turns = _SHORT_TURNS if reads <= _MOST_SINGLE_READS else 0
         if not (self._short_turns and self._runner.reserved_bytes.total()):
+            return _STEPS_A_TURN
+        # Short turns would let a reader overtake a job that is not far ahead of it.
+        if any(lease.lead < _LEAD_TO_SPARE and lease.is_running for lease in self._leads):
             return _STEPS_A_TURN
         self._short_turns -= 1
         return _STEPS_A_SHORT_TURN
